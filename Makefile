@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(VENV)/.dev
-	FASTVP_SLOW_TESTS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/test_parity.py -k triton
+	FASTVP_SLOW_TESTS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/models/test_parity.py -k triton
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from setuptools import Distribution, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-toolchain = runpy.run_path("csrc/toolchain.py")
+toolchain = runpy.run_path("csrc/runtime/toolchain.py")
 
 
 class NativeDistribution(Distribution):
@@ -25,7 +25,7 @@ class BuildLibraries(build_ext):
         jobs = {
             folder / toolchain["library_name"](source.stem, isa): (source.stem, isa)
             for isa in toolchain["INSTRUCTION_SETS"]
-            for source in sorted(Path("csrc").glob("*.cpp"))
+            for source in sorted(Path("csrc").glob("*/*.cpp"))
         }
         for stale in set(folder.glob("*.so")) - set(jobs):
             stale.unlink()
@@ -45,11 +45,12 @@ class PlatformWheel(bdist_wheel):
 
 # In the checkout these two are links, which an sdist does not carry.
 LINKED = {"fastvp.kernels": "kernels", "fastvp.csrc": "csrc"}
+FAMILIES = [f"{name}.{family}" for name, folder in LINKED.items() for family in find_packages(folder)]
 
 setup(
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel},
-    packages=sorted({*find_packages(include=["fastvp*"]), *LINKED}),
+    packages=sorted({*find_packages(include=["fastvp*"]), *LINKED, *FAMILIES}),
     package_dir=LINKED,
-    package_data={"fastvp": ["py.typed"], "fastvp.csrc": ["*.h", "*.cpp", "*.cu"]},
+    package_data={"fastvp": ["py.typed"], "": ["*.h", "*.cpp", "*.cu"]},
 )

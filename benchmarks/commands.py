@@ -16,7 +16,7 @@ import torch
 from fastvp.bench import results, table
 from fastvp.bench.judge import relative_error
 from fastvp.bench.measure import timing
-from fastvp.models.checkpoint import load
+from fastvp.models.checkpoint.files import load
 from fastvp.models.presets import PRESETS
 
 ROOT = Path(__file__).resolve().parents[1]

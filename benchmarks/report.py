@@ -8,7 +8,7 @@ from urllib.parse import quote
 from benchmarks import tables
 from benchmarks.tables import Rows, section
 from fastvp.bench import results
-from fastvp.files import atomic_write
+from fastvp.runtime.files import atomic_write
 
 ROOT = Path(__file__).resolve().parents[1]
 CAPTIONS = {

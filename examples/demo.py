@@ -17,8 +17,8 @@ import torch
 import fastvp
 from fastvp.cli import app
 from fastvp.data import read_frames, to_float
-from fastvp.models.checkpoint import load
-from fastvp.training.devices import choose_device
+from fastvp.models.checkpoint.files import load
+from fastvp.runtime.devices import choose_device
 from fastvp.training.step import TrainStep
 
 HEIGHT, WIDTH, BATCH = 96, 128, 1

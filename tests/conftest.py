@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -35,11 +36,11 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_input_is_tiny(monkeypatch):
     """Tests use tiny inputs, on which "auto" would otherwise compare the reference with itself."""
-    from fastvp.ops.dispatch import OPS
+    from fastvp.ops.core.dispatch import OPS
 
     for op in OPS.values():
         monkeypatch.setattr(op, "least", 0)
-    monkeypatch.setattr("fastvp.ops.perceptron.REMADE_FROM", 0)
+    monkeypatch.setattr("fastvp.ops.linear.mlp.REMADE_FROM", 0)
 
 
 @pytest.fixture
@@ -57,3 +58,8 @@ def no_tf32():
     yield
     for flag, value in zip(flags, before, strict=True):
         flag.allow_tf32 = value
+
+
+@pytest.fixture
+def gxx():
+    return shutil.which("g++") or pytest.skip("needs g++")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from fastvp.ops.dispatch import BackendError
+from fastvp.ops.core.dispatch import BackendError
 
 LACKING = re.compile(
     r"Triton is not installed|no C\+\+ compiler|cuda-bindings|runs on the CPU|need compute capability"

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from fastvp import diagnosis
 from fastvp.cli import app
-from fastvp.ops.dispatch import OPS, backend, record, state
-from fastvp.ops.resize import resize_matrices
+from fastvp.ops.core.dispatch import OPS, backend, record, state
+from fastvp.ops.motion.resize_matrices import resize_matrices
 
 
 def doctor(*arguments):
@@ -78,7 +78,7 @@ def test_an_absent_device_is_named(name):
 def test_works_without_triton_or_a_compiler(tmp_path):
     script = (
         "import sys; sys.modules['triton'] = None\n"
-        "from fastvp.csrc import toolchain\n"
+        "from fastvp.csrc.runtime import toolchain\n"
         "toolchain.library_name = lambda name, isa: 'absent.so'\n"
         "from fastvp.cli import main; main()"
     )

@@ -5,11 +5,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"kernels", "csrc", "reference", "files", "memory"},
+    {"runtime"},
+    {"interfaces"},
+    {"kernels", "csrc"},
     {"ops"},
     {"nn"},
     {"models", "patching"},
     {"data", "metrics"},
+    {"runs"},
     {"training", "output", "diagnosis"},
     {"bench"},
     {"cli"},

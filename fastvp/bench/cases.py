@@ -10,7 +10,7 @@ from fastvp.bench import workloads as w
 from fastvp.bench.case import Case, Layout
 from fastvp.bench.sweep import sweep
 from fastvp.models.presets import PRESETS
-from fastvp.training.step import choose_dtype
+from fastvp.runtime.precision import choose_dtype
 
 LAST: Layout = "channels-last"
 RESOLUTIONS = {

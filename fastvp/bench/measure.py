@@ -18,8 +18,8 @@ from fastvp.bench.floor import floor
 from fastvp.bench.judge import Judge
 from fastvp.bench.trial import Trial, draw_wanted
 from fastvp.bench.work import count
-from fastvp.memory import available, bounded, is_exhausted
-from fastvp.ops.dispatch import OPS, record
+from fastvp.ops.core.dispatch import OPS, record
+from fastvp.runtime.memory import available, bounded, is_exhausted
 
 #: A sample is enough calls in a row to take this many seconds.
 SAMPLE = 0.01

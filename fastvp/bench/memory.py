@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastvp.memory import process_bytes
+from fastvp.runtime.memory import process_bytes
 
 
 class Peak:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fastvp.bench.contenders import is_ours
-from fastvp.files import atomic_write
+from fastvp.runtime.files import atomic_write
 
 FORMAT = "fastvp-bench-1"
 Row = dict[str, Any]

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fastvp.bench.case import Mode, Workload
 from fastvp.bench.clock import elapsed
 from fastvp.bench.contenders import Contender
-from fastvp.ops.dispatch import backend
-from fastvp.training.step import WARM_UP_STEPS, TrainStep, autocast
+from fastvp.ops.core.dispatch import backend
+from fastvp.runtime.precision import autocast
+from fastvp.training.step import WARM_UP_STEPS, TrainStep
 
 Results = tuple[list[Tensor], list[Tensor | None]]
 

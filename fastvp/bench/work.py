@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastvp.bench.case import Case, Workload
 from fastvp.bench.trial import tensors
-from fastvp.ops.dispatch import backend
+from fastvp.ops.core.dispatch import backend
 
 aten = torch.ops.aten
 #: The parameters are read by both passes, their gradients written, and Adam reads four tensors and writes three.

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 import fastvp.nn
 from fastvp import ops
 from fastvp.bench.case import Workload
-from fastvp.models.mmvp_config import MMVPConfig
+from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.presets import PRESETS, create_model
 from fastvp.nn.depthwise import INCEPTION_KERNELS
-from fastvp.ops import group_norm, perceptron
+from fastvp.ops.linear import mlp as perceptron
+from fastvp.ops.norm import group_norm_silu as group_norm
 
 Shape = tuple[int, ...]
 

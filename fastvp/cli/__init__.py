@@ -5,7 +5,7 @@ import sys
 import typer
 
 from fastvp.cli import bench, doctor, evaluate, predict, train
-from fastvp.ops.dispatch import BackendError
+from fastvp.ops.core.dispatch import BackendError
 
 TRAIN_EXTRA = {"lightning", "av", "PIL", "h5py", "yaml", "tensorboard", "matplotlib", "scipy"}
 

@@ -35,7 +35,7 @@ def doctor(
     import torch
 
     from fastvp.diagnosis import examine, samples
-    from fastvp.training.devices import choose_device
+    from fastvp.runtime.devices import choose_device
 
     where = choose_device(device)
     print(f"fastvp {_version('fastvp')}, Python {platform.python_version()} on {platform.system()}")

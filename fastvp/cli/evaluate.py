@@ -45,17 +45,17 @@ def evaluate(
 ) -> None:
     """Score a model per predicted step and per difficulty, beside repeating the last frame."""
     from fastvp.data import open_dataset
-    from fastvp.files import atomic_write
     from fastvp.metrics import format_scores
     from fastvp.metrics.perceptual import Unavailable, load_lpips
     from fastvp.metrics.scorer import find_convention
-    from fastvp.ops import dispatch
-    from fastvp.training.devices import launch
+    from fastvp.ops.core import dispatch
+    from fastvp.runs.trained import open_trained
+    from fastvp.runtime.files import atomic_write
+    from fastvp.runtime.memory import memory_advice
+    from fastvp.runtime.precision import choose_dtype
     from fastvp.training.evaluation import score
-    from fastvp.training.memory import memory_advice
+    from fastvp.training.processes import launch
     from fastvp.training.progress import Display
-    from fastvp.training.step import choose_dtype
-    from fastvp.training.trained import open_trained
 
     find_convention(convention)
     if on not in ("test", "val", "train"):

@@ -71,16 +71,16 @@ def predict(
     import torch
 
     from fastvp.data import read_frames, to_float
-    from fastvp.files import atomic_write
-    from fastvp.models.mmvp import MMVP
-    from fastvp.ops import dispatch
+    from fastvp.models.mmvp.model import MMVP
+    from fastvp.ops.core import dispatch
     from fastvp.output.figures import check_figure, draw_comparison, draw_heat_map
     from fastvp.output.formats import frame_files, write_frames
     from fastvp.output.pictures import limits_of
-    from fastvp.training.devices import choose_device
-    from fastvp.training.memory import memory_advice
-    from fastvp.training.step import autocast, choose_dtype
-    from fastvp.training.trained import open_trained
+    from fastvp.runs.trained import open_trained
+    from fastvp.runtime.devices import choose_device
+    from fastvp.runtime.files import atomic_write
+    from fastvp.runtime.memory import memory_advice
+    from fastvp.runtime.precision import autocast, choose_dtype
 
     target = choose_device(device)
     dtype = choose_dtype(precision, target)

@@ -59,12 +59,13 @@ def train(
 ) -> None:
     """Train a preset on a video, a folder of videos or frames, arrays, or a known data set."""
     from fastvp.data import open_dataset
-    from fastvp.ops import dispatch
-    from fastvp.training.devices import algorithms, launch, on_first
+    from fastvp.ops.core import dispatch
+    from fastvp.runs.folder import Record, RunFolder
+    from fastvp.runs.settings import Settings, gather
+    from fastvp.runtime.devices import algorithms
+    from fastvp.runtime.memory import memory_advice
     from fastvp.training.loop import Training
-    from fastvp.training.memory import memory_advice
-    from fastvp.training.runs import Record, RunFolder
-    from fastvp.training.settings import Settings, gather
+    from fastvp.training.processes import launch, on_first
 
     settings = Settings.of(preset)
     given = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastvp.ops.checks import check_tensor
+from fastvp.ops.core.checks import check_tensor
 
 
 def check_counts(config: object, least: int, *names: str) -> None:

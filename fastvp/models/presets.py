@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from fastvp.models import mmvp_config, siam
 from fastvp.models.base import VideoPredictor
-from fastvp.models.mmvp import MMVP
-from fastvp.models.mmvp_config import MMVPConfig
-from fastvp.models.siam import SIAM, SIAMConfig
+from fastvp.models.mmvp import config as mmvp
+from fastvp.models.mmvp.config import MMVPConfig
+from fastvp.models.mmvp.model import MMVP
+from fastvp.models.siam import config as siam
+from fastvp.models.siam.config import SIAMConfig
+from fastvp.models.siam.model import SIAM
 
 Config = MMVPConfig | SIAMConfig
 
@@ -17,7 +19,7 @@ class Preset(NamedTuple):
     size: tuple[int, int]  # the frame size of its data set; the model takes any
 
 
-PRESETS = {name: Preset(*entry) for family in (mmvp_config, siam) for name, entry in family.PRESETS.items()}
+PRESETS = {name: Preset(*entry) for family in (mmvp, siam) for name, entry in family.PRESETS.items()}
 
 
 def configure(preset: str, **overrides: Any) -> Config:

@@ -2,9 +2,9 @@
 
 from fastvp.nn.dense import RRDB, DenseBlock
 from fastvp.nn.depthwise import DepthwiseConv2d, InceptionDWConv3d
-from fastvp.nn.mixers import DaMiBlock, SpatialMixer, SpatiotemporalMixer, TemporalMixer
+from fastvp.nn.mixers.modules import DaMiBlock, SpatialMixer, SpatiotemporalMixer, TemporalMixer
 from fastvp.nn.motion import Compose, MotionMatrices
-from fastvp.nn.predictor import MatrixPredictor
+from fastvp.nn.predictor.module import MatrixPredictor
 
 __all__ = [
     "RRDB",

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastvp.nn.fusion import is_plain
-from fastvp.ops.dense import dense_block, rrdb
-from fastvp.reference import dense as reference
+from fastvp.ops.conv3x3 import reference
+from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 
 
 class DenseBlock(nn.Module):

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastvp.ops.checks import check_tensor
-from fastvp.ops.depthwise import dwconv2d, inception_dwconv3d
+from fastvp.ops.core.checks import check_tensor
+from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 
 INCEPTION_KERNELS = ((3, 3, 3), (11, 1, 1), (1, 11, 1), (1, 1, 11))
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastvp.ops import dispatch
+from fastvp.ops.core import dispatch
 
 
 def is_plain(module: nn.Module, *kinds: type) -> bool:

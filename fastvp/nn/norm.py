@@ -5,8 +5,14 @@ from typing import cast
 from torch import Tensor, nn
 
 from fastvp.nn.fusion import is_plain
-from fastvp.ops.norm import BATCH_NORM_ACT, advance, check_batch, fused_batch_norm, values_per_channel
-from fastvp.reference.norm import activate
+from fastvp.ops.norm.batch_norm_act import (
+    BATCH_NORM_ACT,
+    advance,
+    check_batch,
+    fused_batch_norm,
+    values_per_channel,
+)
+from fastvp.ops.norm.reference import activate
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 

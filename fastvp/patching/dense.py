@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastvp.ops.dense import dense_block, rrdb
+from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 from fastvp.patching.replacement import (
     Replacement,
     Trial,

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastvp.ops.depthwise import dwconv2d, inception_dwconv3d
+from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 from fastvp.patching.replacement import Replacement, Trial, UnsupportedError, convolved_layout, fits
 
 CHECKED_CHANNELS = 4

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastvp.nn.motion import from_grid, to_grid
-from fastvp.ops.checks import compute_dtype
-from fastvp.ops.composition import compose
-from fastvp.ops.dispatch import KERNEL_DTYPES
-from fastvp.ops.motion import motion_matrices
-from fastvp.ops.resize import resize_matrices
+from fastvp.models.mmvp.grids import from_grid, to_grid
+from fastvp.ops.composition.compose import compose
+from fastvp.ops.core.checks import compute_dtype
+from fastvp.ops.core.dispatch import KERNEL_DTYPES
+from fastvp.ops.motion.motion_matrices import motion_matrices
+from fastvp.ops.motion.resize_matrices import resize_matrices
 from fastvp.patching.outline import is_unhooked
 from fastvp.patching.predictor import future_logits
 

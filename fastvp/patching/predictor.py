@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastvp.nn.layers import Layer
-from fastvp.nn.predictor import PredictorLayers, predict_rows
+from fastvp.nn.predictor.layers import Layer
+from fastvp.nn.predictor.module import PredictorLayers, predict_rows
 from fastvp.patching.outline import is_unhooked
 from fastvp.patching.replacement import Replacement, Trial, UnsupportedError, fits, is_padded_3x3
 from fastvp.patching.swap import replacement_of

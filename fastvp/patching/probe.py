@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from fastvp.ops import dispatch
+from fastvp.ops.core import dispatch
 from fastvp.patching.outline import attributes
 from fastvp.patching.replacement import Replacement, Trial, UnsupportedError
 from fastvp.patching.swap import own_class

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 
-from fastvp.ops.checks import compute_dtype
-from fastvp.ops.dispatch import reference_only
+from fastvp.ops.core.checks import compute_dtype
+from fastvp.ops.core.dispatch import reference_only
 from fastvp.patching.outline import outline
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastvp.data import Clips, augment, to_float
-from fastvp.training.recipes import Recipe
+from fastvp.runs.recipes import Recipe
 
 Key = TypeVar("Key")
 THREADS, AHEAD = 2, 3

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fastvp.data import Clips, Scale, to_float
 from fastvp.metrics import Field, Scorer
 from fastvp.models.base import VideoPredictor
+from fastvp.runtime.precision import autocast
 from fastvp.training.batches import prefetch
-from fastvp.training.step import autocast
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric

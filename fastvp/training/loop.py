@@ -12,13 +12,14 @@ from torch.utils.tensorboard import SummaryWriter
 from fastvp.data import Dataset
 from fastvp.models.presets import build
 from fastvp.output.pictures import contact_sheet
+from fastvp.runs.folder import LAST, RunFolder, Standing
+from fastvp.runs.settings import Settings
+from fastvp.runtime.precision import autocast
 from fastvp.training.batches import Batches
-from fastvp.training.devices import on_first
 from fastvp.training.evaluation import score
+from fastvp.training.processes import on_first
 from fastvp.training.progress import Display
-from fastvp.training.runs import LAST, RunFolder, Standing
-from fastvp.training.settings import Settings
-from fastvp.training.step import TrainStep, autocast
+from fastvp.training.step import TrainStep
 
 #: The host waits for the device, to read the losses, after this many steps or seconds.
 REPORT_STEPS, REPORT_SECONDS = 25, 1.0

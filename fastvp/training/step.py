@@ -7,25 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-PRECISIONS = ("auto", "float32", "bfloat16")
+from fastvp.runs.recipes import OPTIMIZERS
+from fastvp.runtime.precision import autocast, choose_dtype
+
 WARM_UP_STEPS = 3
-
-
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The dtype to compute in. "auto" is bfloat16 on a GPU that has it, and float32 elsewhere."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}")
-    if precision == "auto":
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        return torch.bfloat16 if native else torch.float32
-    return getattr(torch, precision)
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Autocast to `dtype`, or none for float32. CUDA graphs can't use the cache of cast weights."""
-    enabled = dtype != torch.float32
-    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 
 @dataclass

@@ -15,7 +15,7 @@ os.environ.pop("TRITON_INTERPRET", None)  # read when fastvp and Triton are impo
 
 import triton
 
-from fastvp.csrc import cuda
+from fastvp.csrc.runtime import cuda
 from fastvp.kernels.launch import intercept
 from fastvp.models.presets import PRESETS
 from tests.compile.collect import PRECISIONS, run_contract, run_preset

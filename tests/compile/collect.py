@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastvp.models.presets import PRESETS, build
-from fastvp.ops.dispatch import Op, backend
-from fastvp.ops.library import BODIES
-from fastvp.training.recipes import RECIPES
+from fastvp.ops.core.dispatch import Op, backend
+from fastvp.ops.core.registration import BODIES
+from fastvp.runs.recipes import RECIPES
 from tests.contract.harness import CASES, Target, cast, leaves, mapped
 
 #: The autocast dtype of each precision, and whether TF32 is allowed.
@@ -71,7 +71,7 @@ def pretend_gpu(tf32=False):
         stack.enter_context(patch.object(Op, "peek", peek_on_cuda))
         stack.enter_context(patch("torch.cuda.get_device_capability", return_value=(8, 6)))
         stack.enter_context(patch("torch.cuda.is_current_stream_capturing", return_value=False))
-        stack.enter_context(patch("fastvp.csrc.cuda.unavailable", return_value=None))
+        stack.enter_context(patch("fastvp.csrc.runtime.cuda.unavailable", return_value=None))
         stack.enter_context(
             patch.object(FakeTensor, "data_ptr", lambda x: x.storage_offset() * x.element_size())
         )

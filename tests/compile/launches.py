@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastvp.csrc import cuda
+from fastvp.csrc.runtime import cuda
 
 
 class Driver:

@@ -20,7 +20,7 @@ def python(*arguments):
 def test_every_launch_of_the_presets_compiles_for_sm_86():
     result = python("-m", "tests.compile", "--arch", "86", "--dtype", "bfloat16")
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
-    sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     for kernel in re.findall(r"\blaunch\(\s*(\w+_kernel),", sources):
         assert f".{kernel}:" in result.stdout, f"no preset launched {kernel}"
     assert " cuda.depthwise:" in result.stdout and " cuda.depthwise_reduce:" in result.stdout

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastvp.ops
-from fastvp.ops.dispatch import OPS, backend, record, state
+from fastvp.ops.core.dispatch import OPS, backend, record, state
 from tests.contract import cases
 from tests.contract.spec import Case
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastvp.ops import dispatch
+from fastvp.ops.core import dispatch
 from tests.contract import layouts, test_pytorch, test_values
 from tests.contract.harness import Target
 from tests.contract.spec import Case

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastvp.kernels.launch import intercept
-from fastvp.ops.dispatch import OPS, BackendError, record
+from fastvp.ops.core.dispatch import OPS, BackendError, record
 from tests.contract import layouts
 from tests.contract.harness import (
     CASES,

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastvp
-from fastvp.models import mmvp
+from fastvp.models.mmvp import model as mmvp
 
 TINY = dict(
     width=4, motion_width=4, downsample=(2, 2, 2), encoder_blocks=1, decoder_blocks=1, enhancer_blocks=1
@@ -257,7 +257,7 @@ def test_bad_calls_are_named():
 
 @pytest.mark.parametrize("grad", [True, False], ids=["training", "inference"])
 def test_dense_blocks_take_images_in_groups(grad, monkeypatch):
-    monkeypatch.setattr("fastvp.ops.dense_passes.CPU_GROUP", 2 * 10 * 7 * 9)
+    monkeypatch.setattr("fastvp.ops.conv3x3.dense_passes.CPU_GROUP", 2 * 10 * 7 * 9)
     block, x = fastvp.nn.RRDB(4), torch.randn(5, 4, 7, 9, requires_grad=True)
     results = []
     for name in ("native", "reference"):

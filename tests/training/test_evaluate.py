@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastvp.metrics import psnr
-from fastvp.models.checkpoint import load
+from fastvp.models.checkpoint.files import load
 from fastvp.models.presets import PRESETS
 from tests.data import layouts
 from tests.training.support import fastvp, train

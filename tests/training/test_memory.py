@@ -5,9 +5,9 @@ import torch
 
 pytest.importorskip("lightning")
 
-from fastvp.memory import available
-from fastvp.models.mmvp import MMVP
-from fastvp.training import memory
+from fastvp.models.mmvp.model import MMVP
+from fastvp.runtime import memory
+from fastvp.runtime.memory import available
 from tests.training.support import fastvp, train
 
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def test_other_errors_pass():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux grants memory that it does not have")
 def test_more_than_is_free_fails_before_the_kernel_would_kill(monkeypatch):
     assert available() > 0
-    monkeypatch.setattr("fastvp.memory.available", lambda: 1 << 28)
+    monkeypatch.setattr("fastvp.runtime.memory.available", lambda: 1 << 28)
     with pytest.raises(MemoryError, match="advice"), memory.memory_advice(CPU, "advice"):
         torch.empty(1 << 30, dtype=torch.uint8)
     assert len(torch.empty(1 << 30, dtype=torch.uint8))  # the cap is lifted

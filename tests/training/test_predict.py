@@ -11,7 +11,7 @@ import av
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fastvp.models.checkpoint import load, save
+from fastvp.models.checkpoint.files import load, save
 from fastvp.models.presets import create_model
 from fastvp.output.figures import draw_comparison, draw_heat_map
 from fastvp.output.formats import frame_files, write_frames

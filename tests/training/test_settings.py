@@ -4,9 +4,9 @@ import torch
 pytest.importorskip("yaml")
 
 from fastvp.models.presets import PRESETS
-from fastvp.training.recipes import RECIPES, Recipe
-from fastvp.training.runs import Record, RunFolder, read_record
-from fastvp.training.settings import Settings, gather
+from fastvp.runs.folder import Record, RunFolder, read_record
+from fastvp.runs.recipes import RECIPES, Recipe
+from fastvp.runs.settings import Settings, gather
 
 
 def from_file(tmp_path, text, assignments=(), **options):

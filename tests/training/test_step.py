@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fastvp.models.presets import create_model
-from fastvp.training.step import OPTIMIZERS, TrainStep, choose_dtype
+from fastvp.runtime.precision import choose_dtype
+from fastvp.training.step import OPTIMIZERS, TrainStep
 from tests.training.support import NARROW
 
 RATES = (1e-2, 0.0, 3e-3, 1e-3)

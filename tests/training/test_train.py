@@ -12,11 +12,11 @@ pytest.importorskip("tensorboard")
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastvp.data import open_dataset
-from fastvp.ops import dispatch
+from fastvp.ops.core import dispatch
+from fastvp.runs.folder import RunFolder
+from fastvp.runs.recipes import Recipe
 from fastvp.training import loop
 from fastvp.training.batches import Batches
-from fastvp.training.recipes import Recipe
-from fastvp.training.runs import RunFolder
 from tests.training.support import assert_same_run, before_each_step, contents, fastvp, interrupt, train
 
 OUTCOME = r"held-out PSNR [\d.]+ dB; repeating the last frame gives [\d.]+ dB \((\d+) of \d+ (\w+) clips\)"

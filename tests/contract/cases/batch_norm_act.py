@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.norm import batch_norm_act
+from fastvp.ops.norm.batch_norm_act import batch_norm_act
 from tests.contract.spec import Case
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.composition import compose
+from fastvp.ops.composition.compose import compose
 from tests.contract.spec import Case
 
 

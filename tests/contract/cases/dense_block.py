@@ -3,8 +3,8 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from fastvp.ops.dense import dense_block, rrdb
-from fastvp.reference import dense as reference
+from fastvp.ops.conv3x3 import reference
+from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 from tests.contract.spec import Case
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.depthwise import dwconv2d
+from fastvp.ops.depthwise.dwconv2d import dwconv2d
 from tests.contract.spec import Case
 
 

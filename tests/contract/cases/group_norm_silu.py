@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.group_norm import group_norm_silu
+from fastvp.ops.norm.group_norm_silu import group_norm_silu
 from tests.contract.spec import Case
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from fastvp.nn.depthwise import INCEPTION_KERNELS
-from fastvp.ops.depthwise import inception_dwconv3d
+from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 from tests.contract.spec import Case
 
 

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import torch
 
-from fastvp.ops.perceptron import mlp
+from fastvp.ops.linear.mlp import mlp
 from tests.contract.spec import Case
 
 

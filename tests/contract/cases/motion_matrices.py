@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.motion import motion_matrices
+from fastvp.ops.motion.motion_matrices import motion_matrices
 from tests.contract.spec import Case
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.convolution import norm_conv
+from fastvp.ops.conv3x3.norm_conv import norm_conv
 from tests.contract.spec import Case
 
 

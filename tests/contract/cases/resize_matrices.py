@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.resize import resize_matrices
+from fastvp.ops.motion.resize_matrices import resize_matrices
 from tests.contract.spec import Case
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from fastvp.ops.streaming import stream_compose
+from fastvp.ops.composition.stream_compose import stream_compose
 from tests.contract.spec import Case
 
 

@@ -1,0 +1,1 @@
+"""Depthwise convolutions in C++ and CUDA, for `fastvp.ops.depthwise`."""

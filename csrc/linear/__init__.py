@@ -1,0 +1,1 @@
+"""Linear layers in C++, for `fastvp.ops.linear`."""

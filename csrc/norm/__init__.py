@@ -1,0 +1,1 @@
+"""Fused norms in C++, for `fastvp.ops.norm`."""

@@ -1,0 +1,60 @@
+"""The passes of a fused norm on the CPU. `fastvp.ops.norm_passes.Passes` says what each computes."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from fastvp.csrc.runtime import cpu
+from fastvp.interfaces.norm import Norm
+
+_POINTERS = ("x", "other", "out", "moments", "weight", "bias", "pull")
+_INTEGERS = ("samples", "rows", "width", "channels", "upscale", "dtype", "silu", "threads")
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS),
+        *((name, ctypes.c_int64) for name in _INTEGERS),
+        ("eps", ctypes.c_double),
+        ("slope", ctypes.c_double),
+    )
+
+
+def _run(name: str, x: Tensor, out: Tensor, norm: Norm | None = None, **tensors: Tensor | None) -> Tensor:
+    samples, height, width, channels = x.shape
+    call = _Call(samples=samples, rows=height * width, width=width, channels=channels)
+    call.dtype, call.threads = cpu.DTYPES[x.dtype], torch.get_num_threads()
+    if norm is not None:
+        tensors |= {"moments": norm.moments, "weight": norm.weight, "bias": norm.bias}
+        call.upscale, call.eps, call.silu, call.slope = (
+            norm.upscale,
+            norm.eps,
+            norm.slope is None,
+            norm.slope or 0,
+        )
+    for field, tensor in {"x": x, "out": out, **tensors}.items():
+        if tensor is not None:
+            setattr(call, field, tensor.data_ptr())
+    getattr(cpu.library("norm"), name)(ctypes.byref(call))
+    return out
+
+
+def _pair(x: Tensor) -> Tensor:
+    return x.new_empty((2, x.shape[0], x.shape[3]), dtype=torch.float32)
+
+
+def moments(x: Tensor) -> Tensor:
+    return _run("norm_moments", x, _pair(x))
+
+
+def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    return _run("norm_forward", x, cpu.empty(norm.output_shape(x), x.dtype), norm, other=residual)
+
+
+def sums(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+    return _run("norm_sums", x, _pair(x), norm, other=grad)
+
+
+def backward(x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
+    return _run("norm_backward", x, cpu.empty_like(x), norm, other=grad, pull=pull)

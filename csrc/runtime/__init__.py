@@ -1,0 +1,1 @@
+"""Builds, loads and launches the C++ and CUDA code."""

@@ -1,0 +1,88 @@
+"""Loading the CPU libraries, and allocating their outputs."""
+
+import ctypes
+import functools
+import mmap
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fastvp.csrc.runtime import toolchain
+from fastvp.csrc.runtime.toolchain import BuildError
+
+#: The codes of `simd::Dtype`.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_HUGE_PAGE = 2 << 20
+
+
+def instruction_set() -> str:
+    """The build that this process runs: the one that PyTorch's own kernels use."""
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    return capability if capability in toolchain.INSTRUCTION_SETS else "portable"
+
+
+def _open(name: str, isa: str) -> ctypes.CDLL:
+    file = toolchain.library_name(name, isa)
+    cached = toolchain.cache_folder() / file
+    for path in (toolchain.SOURCES / file, cached):
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError:  # absent, or built against another system's libraries
+            continue
+    try:
+        toolchain.build(name, isa, cached)
+        return ctypes.CDLL(str(cached))
+    except OSError:  # a cache that is read-only, or mounted noexec
+        with tempfile.TemporaryDirectory() as folder:
+            toolchain.build(name, isa, Path(folder) / file)
+            return ctypes.CDLL(str(Path(folder) / file))
+
+
+@functools.cache
+def _load(name: str) -> ctypes.CDLL | str:
+    try:
+        return _open(name, instruction_set())
+    except (BuildError, OSError) as error:
+        return f"the {name} CPU library is unavailable: {error}"
+
+
+def unavailable(name: str) -> str | None:
+    """Why `library(name)` would raise, or None."""
+    loaded = _load(name)
+    return loaded if isinstance(loaded, str) else None
+
+
+def library(name: str) -> ctypes.CDLL:
+    """The library of `name`.cpp: the one installed with the package, or else one built into the cache."""
+    loaded = _load(name)
+    if isinstance(loaded, str):
+        raise BuildError(loaded)
+    return loaded
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def advise(x: Tensor) -> Tensor:
+    """Ask Linux for huge pages under a fresh tensor: faults on small ones cost as much as a light kernel."""
+    if x.is_cpu and x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = x.data_ptr() + -x.data_ptr() % _HUGE_PAGE
+        size = (x.data_ptr() + x.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return x
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty` on the CPU, on huge pages if it is large."""
+    return advise(torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+def empty_like(x: Tensor) -> Tensor:
+    """`torch.empty_like`, on huge pages if it is large."""
+    return advise(torch.empty_like(x))

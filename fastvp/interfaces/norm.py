@@ -1,0 +1,42 @@
+"""What the norms' implementations take and offer."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """What the kernels apply to a contiguous x of shape (S, H, W, C). Its tensors are contiguous float32.
+
+    The result is `activation((x - mean) / sqrt(var + eps) * weight + bias)`, as (S, uH, uW, C / u^2).
+    """
+
+    moments: Tensor  #: (2, S, C): mean and variance
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    slope: float | None  #: of a leaky ReLU; None is SiLU
+    upscale: int = 1
+
+    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+        samples, height, width, channels = x.shape
+        return samples, height * self.upscale, width * self.upscale, channels // self.upscale**2
+
+
+class Passes(Protocol):
+    """Over a contiguous, non-empty x of shape (S, H, W, C). Reductions are over H and W, and give (2, S, C).
+
+    Below, u is the standardised x and g is the gradient in front of the activation.
+    """
+
+    def moments(self, x: Tensor) -> Tensor:
+        """The mean and the biased variance."""
+
+    def forward(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+        """The residual plus the result that `Norm` describes."""
+
+    def sums(self, x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+        """The sums of g and of g * u."""
+
+    def backward(self, x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
+        """x's gradient: `(g * weight - (pull[0] + pull[1] * u) / (H * W)) / sqrt(var + eps)`."""

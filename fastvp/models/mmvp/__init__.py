@@ -1,0 +1,1 @@
+"""MMVP and its private layers."""

@@ -1,0 +1,1 @@
+"""SIAM and its private layers."""

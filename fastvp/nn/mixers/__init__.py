@@ -1,0 +1,1 @@
+"""The mixers and the layers that they are made of."""

@@ -1,0 +1,1 @@
+"""`MatrixPredictor` and the layers that it is made of."""

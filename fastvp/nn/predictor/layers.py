@@ -1,0 +1,163 @@
+"""Two ways to run a chain of (convolution, BatchNorm, leaky ReLU) layers over (B, T, R, C, H, W) images.
+
+`eager_layer` calls the modules. `lazy_layer` leaves the norm and the activation pending, for the next
+convolution to apply as it loads, so only the convolutions' outputs ever exist.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fastvp.nn.fusion import is_plain, recomputed
+from fastvp.nn.norm import norm_act, update_running
+from fastvp.nn.predictor.folds import stem_conv, upsampled_conv
+from fastvp.ops.conv3x3.norm_conv import norm_conv
+from fastvp.ops.conv3x3.reference import activate
+from fastvp.ops.core.dispatch import reference_only
+
+SLOPE = 0.01
+#: `recomputed_layers` holds this share of the rows at a time.
+CHUNKS = 8
+
+
+class Layer(NamedTuple):
+    """A 3x3 or 3x3x3 convolution, an optional BatchNorm, and a leaky ReLU unless the slope is 1."""
+
+    conv: Any
+    norm: Any = None
+    slope: float = SLOPE
+    call: Any = None  # a module that must be called to run all three, as it has hooks
+
+    def fusable(self) -> bool:
+        plain_norm = self.norm is None or is_plain(self.norm, nn.BatchNorm2d, nn.BatchNorm3d)
+        return self.call is None and plain_norm and is_plain(self.conv, nn.Conv2d, nn.Conv3d)
+
+    def uses_batch(self) -> bool:
+        """Whether the norm takes its statistics from the batch."""
+        return self.norm is not None and (self.norm.training or self.norm.running_mean is None)
+
+
+class Feature(NamedTuple):
+    """Images with the norm and activation that are still to be applied. See `norm_conv`."""
+
+    data: Tensor
+    norm: Tensor | None = None
+    slope: float = 1.0
+
+    def value(self) -> Tensor:
+        return activate(self.data, self.norm, self.slope)
+
+
+def _finish(layer: Layer, y: Tensor) -> Tensor:
+    return activate(y, None, layer.slope) if layer.norm is None else norm_act(y, layer.norm, layer.slope)
+
+
+def eager_layer(
+    layer: Layer, x: Feature, size: tuple[int, int] | None = None, skip: Feature | None = None
+) -> Feature:
+    """Upsample to `size`, put `skip` behind on the channels, and run the layer. R must be 1."""
+    clips, frames = x.data.shape[:2]
+    y, behind = x.data.flatten(0, 2), None if skip is None else skip.data.flatten(0, 2)
+    if size == (2 * y.shape[2], 2 * y.shape[3]) and layer.fusable() and not reference_only():
+        y = _finish(layer, upsampled_conv(layer.conv, y, behind))
+        return Feature(y.unflatten(0, (clips, frames, 1)))
+    if size is not None:
+        y = F.interpolate(y, size)
+    if behind is not None:
+        y = torch.cat([y, behind], 1)
+    in_time = len(layer.conv.kernel_size) == 3
+    if in_time:
+        y = y.unflatten(0, (clips, frames)).transpose(1, 2)
+    y = _finish(layer, layer.conv(y)) if layer.call is None else layer.call(y)
+    return Feature((y.transpose(1, 2) if in_time else y.unflatten(0, (clips, frames))).unsqueeze(2))
+
+
+def eager_stem(stem: Layer, layer: Layer, x: Feature) -> Feature:
+    """`eager_layer` twice, where the first is a bare convolution from one channel."""
+    if reference_only() or not (stem.fusable() and layer.fusable()) or stem.conv.bias is not None:
+        return eager_layer(layer, eager_layer(stem, x))
+    y = _finish(layer, stem_conv(stem.conv, layer.conv, x.data.flatten(0, 2)))
+    return Feature(y.unflatten(0, x.data.shape[:3]))
+
+
+def _convolve(
+    layer: Layer, x: Feature, moments: bool, size: tuple[int, int] | None = None, skip: Feature | None = None
+) -> tuple[Tensor, Tensor | None]:
+    conv = layer.conv
+    weight, residual = conv.weight, None
+    if skip is not None:
+        weight, behind = weight.split([x.data.shape[3], skip.data.shape[3]], 1)
+        residual, _ = norm_conv(skip.data, behind, None, skip.norm, slope=skip.slope)
+    time_padding = conv.padding[0] if weight.dim() == 5 else 0
+    return norm_conv(
+        x.data, weight, conv.bias, x.norm, residual,
+        slope=x.slope, stride=conv.stride[-1], time_padding=time_padding, size=size, moments=moments,
+    )  # fmt: skip
+
+
+def _pending_norm(norm: Any, moments: Tensor | None, count: int) -> Tensor | None:
+    """A BatchNorm as (mean, scale, shift), from the batch's moments if given, which also advance the module."""
+    if norm is None:
+        return None
+    if moments is None:
+        dtype = torch.promote_types(norm.running_mean.dtype, torch.float32)
+        mean, variance = norm.running_mean.to(dtype), norm.running_var.to(dtype)
+    elif count == 1:
+        raise ValueError("BatchNorm needs more than 1 value per channel when training; use a larger batch")
+    else:
+        mean, variance = moments.nan_to_num().unbind() if count == 0 else moments.unbind()
+        update_running(norm, mean, variance, count)
+    scale = torch.rsqrt(variance + norm.eps)
+    shift = torch.zeros_like(mean) if norm.bias is None else norm.bias.to(mean.dtype)
+    return torch.stack([mean, scale if norm.weight is None else scale * norm.weight, shift])
+
+
+def lazy_layer(
+    layer: Layer, x: Feature, size: tuple[int, int] | None = None, skip: Feature | None = None
+) -> Feature:
+    """`eager_layer` with nothing materialised but the convolution's output."""
+    y, moments = _convolve(layer, x, layer.uses_batch(), size, skip)
+    return Feature(y, _pending_norm(layer.norm, moments, y.numel() // y.shape[3]), layer.slope)
+
+
+def _pooled(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    """The mean and variance of a whole, from those of its parts."""
+    total = max(sum(counts), 1)
+
+    def average(values: Tensor) -> Tensor:
+        return torch.stack([x * n for x, n in zip(values.unbind(), counts, strict=True)]).sum(0) / total
+
+    means, variances = torch.stack(list(parts)).unbind(1)
+    mean = average(means)
+    return torch.stack([mean, average(variances + (means - mean).square())])
+
+
+def recomputed_layers(layers: Sequence[Layer], x: Tensor) -> Feature:
+    """`lazy_layer` in a row, keeping only the last output and never holding more than a chunk of the others.
+
+    Each norm needs the moments of all rows, so each takes one more pass over the chunks. Running statistics
+    advance here, outside what backward runs again.
+    """
+
+    def run(chunk: Tensor, moments: bool, last: bool, *norms: Tensor | None) -> tuple[Any, ...]:
+        feature = Feature(chunk)
+        for layer, norm in zip(layers, norms, strict=False):
+            feature = Feature(_convolve(layer, feature, False)[0], norm, layer.slope)
+        y, chunk_moments = _convolve(layers[len(norms)], feature, moments)
+        return y if last else None, chunk_moments, y.numel() // y.shape[3]
+
+    chunks = x.chunk(CHUNKS, 2)
+    norms: list[Tensor | None] = []
+    for index, layer in enumerate(layers):
+        last, moments, count = index == len(layers) - 1, None, 0
+        if last or layer.uses_batch():
+            results = [recomputed(run, chunk, layer.uses_batch(), last, *norms) for chunk in chunks]
+            outputs, parts, counts = zip(*results, strict=True)
+            count = sum(counts)
+        if layer.uses_batch():
+            moments = _pooled(parts, counts)
+        norms.append(_pending_norm(layer.norm, moments, count))
+    return Feature(torch.cat(outputs, 2), norms[-1], layers[-1].slope)

@@ -1,0 +1,1 @@
+"""Composition along motion matrices. The kernels are in kernels/composition."""

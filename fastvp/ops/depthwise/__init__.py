@@ -1,0 +1,1 @@
+"""Depthwise convolutions. The kernels are in csrc/depthwise."""

@@ -1,0 +1,1 @@
+"""Linear layers. The kernels are in csrc/linear."""

@@ -1,0 +1,1 @@
+"""Motion matrices. The kernels are in kernels/motion."""

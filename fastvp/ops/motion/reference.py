@@ -1,0 +1,29 @@
+"""Motion matrices in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+EPS = 1e-6
+
+
+def unit_vectors(features: Tensor) -> Tensor:
+    """(B, T, C, h, w) -> (B, T, C, N), with every patch divided by its length."""
+    patches = features.flatten(3)
+    return patches / (torch.linalg.vector_norm(patches, dim=2, keepdim=True) + EPS)
+
+
+def motion_matrices(features: Tensor) -> Tensor:
+    """Cosine similarity of every patch with every patch of the next frame."""
+    unit = unit_vectors(features)
+    return unit[:, :-1].mT @ unit[:, 1:]
+
+
+def resize_matrices(logits: Tensor, grid: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """Bilinear over each matrix's columns, then bicubic over its rows."""
+    batch, frames, patches, _ = logits.shape
+    count, resized = batch * frames, size[0] * size[1]
+    rows = F.interpolate(logits.reshape(count, patches, *grid), size, mode="bilinear")
+    columns = rows.flatten(2).mT.reshape(count, resized, *grid)
+    out = F.interpolate(columns, size, mode="bicubic").flatten(2).mT
+    return out.reshape(batch, frames, resized, resized).to(logits.dtype)

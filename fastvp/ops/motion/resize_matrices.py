@@ -1,0 +1,90 @@
+"""The resize of logit matrices to another grid, as products with constant interpolation matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastvp.ops.core.checks import check_tensor
+from fastvp.ops.core.dispatch import Op, dtype_reason
+from fastvp.ops.motion import reference
+
+Size = tuple[int, int]
+
+_OP = Op("resize_matrices", least=2**10, torch=dtype_reason)
+# Never evicted: a captured CUDA graph may read any of them.
+_MATRICES: dict[tuple[int, int, bool, torch.device, torch.dtype], Tensor] = {}
+
+
+def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
+    """Resize logits (B, T', N, N) from the patches of `grid` (h, w) to those of `size`.
+
+    Columns are interpolated bilinearly and rows bicubically, as by `F.interpolate`.
+    """
+    for name, pair in ("grid", grid), ("size", size):
+        if len(pair) != 2 or pair[0] < 1 or pair[1] < 1:
+            raise ValueError(f"{name} must be a positive (height, width); got {tuple(pair)}")
+    patches = grid[0] * grid[1]
+    check_tensor("logits", logits, ("B", "T'", patches, patches))
+    if _OP.choose(logits) == "reference":
+        return reference.resize_matrices(logits, grid, size)
+    # Leading axes first: their products are the efficient ones, and leave less for the rest.
+    x = logits.to(exact_dtype(logits.dtype, grid, size)).unflatten(2, grid)
+    x = apply_along(x, 2, interpolation_matrix(grid[0], size[0], True, x))
+    return resize_grid_rows(x, grid, size).flatten(2, 3).to(logits.dtype)
+
+
+def exact_dtype(dtype: torch.dtype, grid: Size, size: Size) -> torch.dtype:
+    """The dtype to resize in: 16 bits hold the weights of a halving exactly, but not those of any ratio."""
+    return dtype if grid[0] == 2 * size[0] and grid[1] == 2 * size[1] else torch.float32
+
+
+def resize_grid_rows(x: Tensor, grid: Size, size: Size) -> Tensor:
+    """Resize some grid rows of logits, (B, T', k, w, N), along every axis but the one they were cut from."""
+    x = apply_along(x, 3, interpolation_matrix(grid[1], size[1], True, x)).unflatten(4, grid)
+    x = apply_along(x, 5, interpolation_matrix(grid[1], size[1], False, x))
+    return apply_along(x, 4, interpolation_matrix(grid[0], size[0], False, x)).flatten(4)
+
+
+def apply_along(x: Tensor, dim: int, matrix: Tensor) -> Tensor:
+    """Multiply one axis of `x` by `matrix`, in the dtype of both whatever autocast says."""
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return apply_along(x, dim, matrix)
+    if not after:
+        return x @ matrix.mT
+    stack = x.reshape(math.prod(before), x.shape[dim], math.prod(after))
+    return torch.bmm(matrix.expand(stack.shape[0], -1, -1), stack).view(*before, matrix.shape[0], *after)
+
+
+def cubic_taps(index: int, old: int, new: int) -> range:
+    """The inputs that one output of a bicubic resize reads."""
+    left = ((2 * index + 1) * old - new) // (2 * new)
+    return range(max(left - 1, 0), min(left + 3, old))
+
+
+def _build(old: int, new: int, cubic: bool, like: Tensor) -> Tensor:
+    # Output i lies at ((2i + 1) old - new) / (2 new). Integers keep the fraction exact at any size.
+    position = (2 * torch.arange(new, device=like.device)[:, None] + 1) * old - new
+    taps = position // (2 * new) + torch.arange(-1, 3, device=like.device)
+    d = (position - taps * (2 * new)).abs().float() / (2 * new)
+    if cubic:  # Keys' kernel with a = -0.75
+        weights = torch.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) * (d - 2))
+    else:
+        weights = (1 - d).clamp(min=0)
+    hits = taps.clamp(0, old - 1)[:, :, None] == torch.arange(old, device=like.device)
+    return (weights[:, :, None] * hits).sum(1).to(like.dtype)
+
+
+def interpolation_matrix(old: int, new: int, cubic: bool, like: Tensor) -> Tensor:
+    """The (new, old) matrix of a cubic or linear resize, built on the device of `like` and in its dtype."""
+    if torch.compiler.is_compiling() or type(like) is not Tensor:
+        return _build(old, new, cubic, like)
+    key = old, new, cubic, like.device, like.dtype
+    if key not in _MATRICES:
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            return _build(old, new, cubic, like)  # it has no values until the graph is replayed
+        with torch.inference_mode(False):
+            _MATRICES[key] = _build(old, new, cubic, like)
+    return _MATRICES[key]

@@ -1,0 +1,1 @@
+"""Fused norms. The kernels are in kernels/norm and csrc/norm."""

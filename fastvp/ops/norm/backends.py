@@ -1,0 +1,54 @@
+"""What batch norm and group norm share: four passes over memory, and the rules for choosing who runs them."""
+
+import importlib
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fastvp.interfaces.norm import Passes
+from fastvp.ops.core.checks import check_dtype, check_tensor
+from fastvp.ops.core.dispatch import Op, triton_reason
+from fastvp.ops.core.native import cpu_reason
+
+
+def passes(implementation: str) -> Passes:
+    module = "kernels.norm.passes" if implementation == "triton" else "csrc.norm.bindings"
+    return cast(Passes, importlib.import_module(f"fastvp.{module}"))
+
+
+def _native_reason(x: Tensor) -> str | None:
+    return cpu_reason("norm", x)
+
+
+def norm_op(name: str, narrowest: int) -> Op:
+    """The dispatch of a norm, whose predicates take x alone. On the CPU it wins from `narrowest` channels."""
+
+    def slower(implementation: str, x: Tensor) -> str | None:
+        if x.shape[1] > 1 and x.stride(1) != 1:
+            return "the channels are not innermost in memory"
+        if implementation == "native" and x.shape[1] < narrowest:
+            return "so few channels leave much of a vector idle"
+        return None
+
+    return Op(name, slower, least=2**9, triton=triton_reason, native=_native_reason)
+
+
+def check_channels(x: Tensor, count: int, **vectors: Tensor | None) -> None:
+    """Require that each named tensor, unless None, has one value a channel, in x's dtype or in float32."""
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_tensor(name, vector, ("C",), x)
+            if vector.dtype != torch.promote_types(x.dtype, torch.float32):
+                check_dtype(name, vector, x)
+            if vector.shape[0] != count:
+                raise ValueError(
+                    f"{name} must have {count} values, for x of shape {tuple(x.shape)}; got {vector.shape[0]}"
+                )
+
+
+def split_residual(x: Tensor, residual: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The residual for the kernel, channels last, and the one to add after it, which has another dtype."""
+    if residual is None or residual.dtype != x.dtype:
+        return None, residual
+    return residual.movedim(1, -1), None

@@ -1,1 +1,0 @@
-"""Each op in plain PyTorch, in the order that the papers give. These define the right answer."""

@@ -1,0 +1,1 @@
+"""Composition along motion matrices in Triton, for `fastvp.ops.composition`."""

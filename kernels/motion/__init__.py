@@ -1,0 +1,1 @@
+"""Motion matrices in Triton, for `fastvp.ops.motion`."""

@@ -1,0 +1,1 @@
+"""Fused norms in Triton, for `fastvp.ops.norm`."""

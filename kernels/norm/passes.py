@@ -1,0 +1,230 @@
+"""The passes of a fused norm in Triton. `fastvp.ops.norm_passes.Passes` says what each computes.
+
+A program owns a block of channels and a chunk of one sample's rows. The two reductions write one partial
+result a chunk, and a second launch merges those in a fixed order.
+"""
+# mypy: disable-error-code="no-untyped-def"
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastvp.interfaces.norm import Norm
+from fastvp.kernels.launch import launch
+
+_TILE = 4096  # elements that a program holds at once
+_PROGRAMS = 1024  # that a reduction aims for
+_MERGED = 8  # channels a program of the second launch
+
+
+@triton.jit
+def _place(rows, length, C: tl.constexpr, BLOCK_C: tl.constexpr):
+    """This program's task and sample, its first and end row counted through all samples, and its channels."""
+    blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
+    task = (tl.program_id(0) // blocks).to(tl.int64)
+    chunks = (rows - 1) // length + 1
+    sample = task // chunks
+    begin = sample * rows + task % chunks * length
+    end = tl.minimum(begin + length, (sample + 1) * rows)
+    return task, sample, begin, end, tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
+
+
+@triton.jit
+def _tile(start, end, c, width, C: tl.constexpr, UPSCALE: tl.constexpr, BLOCK_R: tl.constexpr):
+    """The offsets of a tile in x and in the result, and its mask."""
+    step = tl.arange(0, BLOCK_R)
+    source = start * C + (step[:, None] * C + c[None, :])
+    if UPSCALE == 1:
+        target = source
+    else:
+        span: tl.constexpr = C // UPSCALE
+        lines = start // width + ((start % width).to(tl.int32) + step) // width
+        pixels = start + step + lines * width * (UPSCALE - 1)
+        target = pixels[:, None] * span + (c + c // span * (width - 1) * span)[None, :]
+    return source, target, (step < end - start)[:, None] & (c < C)[None, :]
+
+
+@triton.jit
+def _pair(first, second, sample, c, C: tl.constexpr):
+    """One sample's channels from both halves of a (2, S, C) tensor."""
+    a = tl.load(first + sample * C + c, c < C, 0.0)
+    b = tl.load(second + sample * C + c, c < C, 0.0)
+    return a[None, :], b[None, :]
+
+
+@triton.jit
+def _layer(means, variances, weights, biases, eps, sample, c, C: tl.constexpr):
+    mean, var = _pair(means, variances, sample, c, C)
+    weight, bias = _pair(weights, biases, 0, c, C)
+    return mean, tl.rsqrt(var + eps), weight, bias
+
+
+@triton.jit
+def _back(x, grad, source, target, mask, mean, rstd, weight, bias, slope, SILU: tl.constexpr):
+    """The standardised input, and the gradient in front of the activation. Both are zero off the mask."""
+    unit = tl.where(mask, (tl.load(x + source, mask, 0.0).to(tl.float32) - mean) * rstd, 0.0)
+    g = tl.load(grad + target, mask, 0.0).to(tl.float32)
+    z = unit * weight + bias
+    if SILU:
+        s = tl.sigmoid(z)
+        g *= s * (1 + z * (1 - s))
+    else:
+        g = tl.where(z > 0, g, g * slope)
+    return unit, g
+
+
+@triton.jit
+def _pool(count, mean, squares):
+    """Merge rows of counts, means and squared deviations into one mean and one sum of squared deviations."""
+    pooled = tl.sum(count * mean, 0) / tl.sum(count, 0)
+    step = mean - pooled[None, :]
+    return pooled, tl.sum(squares + count * step * step, 0)
+
+
+@triton.jit
+def _moments_kernel(x, parts, rows, length, C: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr):
+    task, _, begin, end, c = _place(rows, length, C, BLOCK_C)
+    count = tl.zeros((BLOCK_R, 1), tl.float32)
+    mean = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    squares = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    for start in tl.range(begin, end, BLOCK_R, num_stages=3):  # Welford's update, in every lane of the tile
+        source, _target, mask = _tile(start, end, c, 1, C, 1, BLOCK_R)
+        count += (tl.arange(0, BLOCK_R) < end - start).to(tl.float32)[:, None]
+        share = 1 / tl.maximum(count, 1.0)
+        step = tl.where(mask, tl.load(x + source, mask, 0.0).to(tl.float32) - mean, 0.0)
+        mean += step * share
+        squares += step * (1 - share) * step
+    pooled, total = _pool(count, mean, squares)
+    tl.store(parts + 2 * task * C + c, pooled, c < C)
+    tl.store(parts + (2 * task + 1) * C + c, total, c < C)
+
+
+@triton.jit
+def _merge_kernel(
+    parts, firsts, seconds, rows, length,
+    C: tl.constexpr, MOMENTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    sample, _, _, _, c = _place(1, 1, C, BLOCK_C)
+    chunks = (rows - 1) // length + 1
+    chunk = tl.arange(0, CHUNKS).to(tl.int64)[:, None]
+    mask = (chunk < chunks) & (c < C)[None, :]
+    at = parts + 2 * (sample * chunks + chunk) * C + c[None, :]
+    a, b = tl.load(at, mask, 0.0), tl.load(at + C, mask, 0.0)
+    if MOMENTS:
+        count = tl.maximum(tl.minimum(rows - chunk * length, length), 0).to(tl.float32)
+        first, second = _pool(count, a, b)
+        second /= rows
+    else:
+        first, second = tl.sum(a, 0), tl.sum(b, 0)
+    tl.store(firsts + sample * C + c, first, c < C)
+    tl.store(seconds + sample * C + c, second, c < C)
+
+
+@triton.jit
+def _forward_kernel(
+    x, residual, out, means, variances, weights, biases, eps, slope, rows, width,
+    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    _, sample, begin, end, c = _place(rows, BLOCK_R, C, BLOCK_C)
+    mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
+    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, BLOCK_R)
+    z = (tl.load(x + source, mask, 0.0).to(tl.float32) - mean) * rstd * weight + bias
+    y = z * tl.sigmoid(z) if SILU else tl.where(z > 0, z, z * slope)
+    if residual is not None:
+        y += tl.load(residual + target, mask, 0.0).to(tl.float32)
+    tl.store(out + target, y, mask)
+
+
+@triton.jit
+def _sums_kernel(
+    x, grad, parts, length, means, variances, weights, biases, eps, slope, rows, width,
+    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    task, sample, begin, end, c = _place(rows, length, C, BLOCK_C)
+    mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
+    plain = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    weighted = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    for start in tl.range(begin, end, BLOCK_R, num_stages=3 if UPSCALE == 1 else 1):  # for registers
+        source, target, mask = _tile(start, end, c, width, C, UPSCALE, BLOCK_R)
+        unit, g = _back(x, grad, source, target, mask, mean, rstd, weight, bias, slope, SILU)
+        plain += g
+        weighted += g * unit
+    tl.store(parts + 2 * task * C + c, tl.sum(plain, 0), c < C)
+    tl.store(parts + (2 * task + 1) * C + c, tl.sum(weighted, 0), c < C)
+
+
+@triton.jit
+def _backward_kernel(
+    x, grad, out, plains, weighteds, means, variances, weights, biases, eps, slope, rows, width,
+    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    _, sample, begin, end, c = _place(rows, BLOCK_R, C, BLOCK_C)
+    mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
+    plain, weighted = _pair(plains, weighteds, sample, c, C)
+    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, BLOCK_R)
+    unit, g = _back(x, grad, source, target, mask, mean, rstd, weight, bias, slope, SILU)
+    tl.store(out + source, (g * weight - (plain + weighted * unit) * (1.0 / rows)) * rstd, mask)
+
+
+class _Plan:
+    """The tiles, chunks and grids for one shape. They do not depend on the card, so nor do the bits."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+        self.samples, height, self.width, self.channels = x.shape
+        self.rows = height * self.width
+        block = min(triton.next_power_of_2(self.channels), 64 if self.channels % 128 else 128)
+        self.tile = _TILE // block
+        self.columns = self.samples * triton.cdiv(self.channels, block)
+        self.meta = {"C": self.channels, "BLOCK_R": self.tile, "BLOCK_C": block, "num_warps": 8}
+        tiles = triton.cdiv(self.rows, self.tile)
+        wanted = min(triton.cdiv(_PROGRAMS, self.columns), _TILE // _MERGED)
+        self.length = triton.cdiv(tiles, wanted) * self.tile
+        self.chunks = triton.cdiv(self.rows, self.length)
+
+    def run(self, kernel: Any, length: int, norm: Norm, *args: Any) -> None:
+        """Launch a kernel that applies `norm`, with one program for `length` rows."""
+        grid = (self.columns * triton.cdiv(self.rows, length),)
+        meta = {"UPSCALE": norm.upscale, "SILU": norm.slope is None, **self.meta}
+        layer = *norm.moments, norm.weight, norm.bias, norm.eps, norm.slope or 0.0, self.rows, self.width
+        launch(kernel, grid, self.x, *args, *layer, **meta)
+
+    def parts(self) -> Tensor:
+        return self.x.new_empty((self.samples, self.chunks, 2, self.channels), dtype=torch.float32)
+
+    def merge(self, parts: Tensor, moments: bool) -> Tensor:
+        out = parts.new_empty((2, self.samples, self.channels))
+        grid = (self.samples * triton.cdiv(self.channels, _MERGED),)
+        chunks = max(triton.next_power_of_2(self.chunks), 32)
+        meta = {"C": self.channels, "MOMENTS": moments, "CHUNKS": chunks, "BLOCK_C": _MERGED}
+        launch(_merge_kernel, grid, parts, *out, self.rows, self.length, **meta)
+        return out
+
+
+def moments(x: Tensor) -> Tensor:
+    plan = _Plan(x)
+    parts = plan.parts()
+    launch(_moments_kernel, (plan.columns * plan.chunks,), x, parts, plan.rows, plan.length, **plan.meta)
+    return plan.merge(parts, moments=True)
+
+
+def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    plan, out = _Plan(x), x.new_empty(norm.output_shape(x))
+    plan.run(_forward_kernel, plan.tile, norm, residual, out)
+    return out
+
+
+def sums(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+    plan = _Plan(x)
+    parts = plan.parts()
+    plan.run(_sums_kernel, plan.length, norm, grad, parts, plan.length)
+    return plan.merge(parts, moments=False)
+
+
+def backward(x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
+    plan, out = _Plan(x), torch.empty_like(x)
+    plan.run(_backward_kernel, plan.tile, norm, grad, out, *pull)
+    return out

@@ -1,0 +1,111 @@
+"""NVRTC, its cache and the driver calls. None of this needs a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastvp.csrc.depthwise import cuda_bindings as depthwise_cuda
+from fastvp.csrc.depthwise import groups
+from fastvp.csrc.runtime import cuda, toolchain
+from fastvp.nn.depthwise import INCEPTION_KERNELS
+
+pytest.importorskip("cuda.bindings.nvrtc")
+EMPTY = cuda.Kernel("empty", "depthwise/stencil.h", 'extern "C" __global__ void empty() {}')
+
+#: (T, H, W, channels) of the widest mixers of each SIAM preset.
+SIAM = {
+    "mnist": (10, 16, 16, 256),
+    "taxibj": (4, 16, 16, 64),
+    "weather": (12, 16, 32, 32),
+    "human": (4, 64, 64, 512),
+}
+
+
+def planned(x, filters, dilation):
+    """The distinct kernels of a forward and a backward pass."""
+    layout, parameters, found = groups.layout(x.shape[1], filters), torch.empty(1, device="meta"), set()
+    with cuda.intercept(lambda launch, *_: found.add(launch.kernel)):
+        depthwise_cuda.forward(x, x, parameters, layout, dilation)
+        depthwise_cuda.backward(x, x, x, parameters, parameters, layout, dilation)
+    return found
+
+
+def assert_fits(kernels, arch=86):
+    assert len(kernels) == 2  # the input's gradient reuses the forward kernel
+    for kernel in kernels:
+        registers, spills, shared = cuda.resources(kernel, arch)
+        assert registers > 0 and spills == 0 and 0 < shared <= 48 * 1024, kernel.source
+
+
+@pytest.mark.parametrize("preset", SIAM)
+def test_siam_compiles_without_spills(preset):
+    x = torch.empty(16, *SIAM[preset], dtype=torch.bfloat16, device="meta").permute(0, 4, 1, 2, 3)
+    channels = x.shape[1]
+    assert_fits(planned(x, tuple(n for k in INCEPTION_KERNELS for n in (channels // 8, *k, 1)), 1))
+    assert_fits(planned(x, (channels, 1, 5, 5, 1), 1))
+    assert_fits(planned(x, (channels, 1, 7, 7, 1), 3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "size", "arch"),
+    [
+        (torch.float16, torch.contiguous_format, 7, 75),
+        (torch.bfloat16, torch.channels_last, 3, 75),
+        (torch.float32, torch.channels_last, 63, 90),
+    ],
+)
+def test_images_compile_without_spills(dtype, layout, size, arch):
+    x = torch.empty(32, 96, 56, 56, dtype=dtype, device="meta", memory_format=layout)
+    assert_fits(planned(x, (96, 1, size, size, 1), 1), arch)
+
+
+def test_machine_code_is_cached_by_source_and_architecture(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    code = cuda.machine_code(EMPTY, 86)
+    assert code.startswith(b"\x7fELF") and cuda.machine_code(EMPTY, 90) != code
+    assert len(list(toolchain.cache_folder().iterdir())) == 2
+    monkeypatch.setattr(cuda, "_nvrtc", lambda *_: (b"compiled again", ""))
+    assert cuda.machine_code(EMPTY, 86) == code
+    assert cuda.machine_code(EMPTY._replace(source=""), 86) == b"compiled again"
+
+
+def test_a_compile_error_is_quoted():
+    with pytest.raises(toolchain.BuildError, match=r"sm_86.*nonsense"):
+        cuda.resources(EMPTY._replace(source="int x = nonsense;"), 86)
+
+
+LAUNCH_ON_A_NEW_THREAD = """
+import array, concurrent.futures, ctypes, torch
+from fastvp.csrc.runtime import cuda
+
+cuda._architecture, cuda._stream = lambda device: 86, lambda device: 1234
+kernel = cuda.Kernel("empty", "depthwise/stencil.h", 'extern "C" __global__ void empty() {}')
+assert cuda.unavailable(0) is None, cuda.unavailable(0)
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    for blocks in (7, 70_000):
+        launch = cuda.Launch(kernel, blocks, 128)
+        pool.submit(cuda.run, launch, torch.device("cuda", 0), array.array("q", [2**40, -5])).result()
+"""
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or sys.platform != "linux", reason="stands in for Linux's driver"
+)
+def test_the_real_bindings_carry_a_launch_to_the_driver(gxx, tmp_path):
+    source, driver = Path(__file__).with_name("fake_driver.c"), tmp_path / "libcuda.so.1"
+    subprocess.run(
+        [gxx, "-x", "c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", driver], check=True
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    output = subprocess.check_output(
+        [sys.executable, "-c", LAUNCH_ON_A_NEW_THREAD], env=environment, text=True
+    )
+    assert output.splitlines() == [
+        "function probe",
+        "function empty",
+        *(f"launch {n} 1 1, 128 1 1, shared 0, stream 1234, argument {2**40} -5" for n in (7, 70_000)),
+    ]

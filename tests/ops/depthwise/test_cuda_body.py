@@ -1,0 +1,82 @@
+"""The CUDA kernels and their launch plans, compiled for the host and run thread by thread."""
+
+import ctypes
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastvp.csrc.depthwise import cuda_bindings as depthwise_cuda
+from fastvp.csrc.depthwise import groups
+from fastvp.csrc.runtime import cuda, toolchain
+from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, Problem, inception
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses glibc's ucontext on x86-64"
+)
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def launches(gxx, tmp_path, capfd):
+    """Runs every launch on the host, and lists them."""
+    libraries, seen = {}, []
+
+    def run(launch, device, argument):
+        if launch.kernel not in libraries:
+            path = tmp_path / f"{len(libraries)}.so"
+            prelude = ["-include", Path(__file__).with_name("cuda_on_host.h"), "-I", toolchain.SOURCES]
+            flags = ["-std=c++17", "-w", "-fPIC", "-shared", "-fsanitize=alignment,bounds,shift"]
+            command = [gxx, *flags, *prelude, "-x", "c++", "-", "-o", path]
+            subprocess.run(command, input=launch.kernel.source, text=True, check=True)
+            libraries[launch.kernel] = ctypes.CDLL(str(path))
+        library, address = libraries[launch.kernel], ctypes.c_void_p(argument.buffer_info()[0])
+        library.launch(library[launch.kernel.name], address, launch.blocks, launch.threads)
+        seen.append(launch)
+
+    with cuda.intercept(run):
+        yield seen
+    depthwise_cuda._plan.cache_clear()
+    assert "runtime error" not in capfd.readouterr().err
+
+
+SMALL = {
+    "inception": Problem((2, 29, 3, 5, 7), ((3, (3, 3, 3)), (4, (1, 11, 1))), margin=1),
+    "planar": Problem((3, 5, 1, 9, 11), ((5, (1, 7, 5)),), dilation=2, order=PLANAR, dtype=BF16, margin=1),
+    "one": Problem((1, 2, 1, 1, 1), ((2, (1, 3, 3)),), dilation=5, bias=False),
+    "long filter": Problem((1, 70, 1, 6, 23), ((70, (1, 5, 21)),), grad_order=PLANAR, margin=2),
+}
+#: The plans of the presets' sizes, on fewer elements.
+LARGE = {
+    "siam-human": Problem((2, 64, 4, 5, 34), inception(8, 8, 8, 8), dtype=BF16),
+    "siam-mnist": Problem((2, 8, 2, 16, 16), ((8, (1, 7, 7)),), dilation=3, order=FRAMES_LAST, dtype=BF16),
+    "halo": Problem((1, 4, 1, 8, 64), ((4, (1, 7, 7)),), dilation=3, order=LAST, margin=4),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_plans(name, launches):
+    SMALL[name].check(depthwise_cuda)
+    assert [launch.kernel.name for launch in launches] == ["depthwise", "depthwise", "depthwise_reduce"]
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_plans(name, launches, monkeypatch):
+    monkeypatch.setattr(depthwise_cuda, "_LARGE", 1)
+    monkeypatch.setattr(depthwise_cuda, "_FEW_BLOCKS", 6)  # so that a thread takes several strips
+    LARGE[name].check(depthwise_cuda)
+    assert all("STRIDE = 0" not in launch.kernel.source for launch in launches)
+
+
+def test_offsets_past_32_bits(launches):
+    x = torch.empty(2**31 + 64, dtype=BF16).as_strided(
+        (2, 2, 1, 3), (2**31, 1, 6, 2)
+    )  # its pages stay untouched
+    x.copy_(torch.arange(12.0).view(x.shape))
+    y = torch.empty_like(x)
+    shift = torch.tensor([0.0, 0, 1] * 2)
+    depthwise_cuda.forward(x, y, shift, groups.layout(2, (2, 1, 1, 3, 0)), 1)
+    assert y.flatten().tolist() == [1, 2, 0, 4, 5, 0, 7, 8, 0, 10, 11, 0]
