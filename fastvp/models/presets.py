@@ -14,12 +14,37 @@ from fastvp.models.siam.model import SIAM
 Config = MMVPConfig | SIAMConfig
 
 
+class Kind(NamedTuple):
+    """A family of models: its name in checkpoints, its config class and its model class."""
+
+    name: str
+    config: type[Config]
+    model: type[VideoPredictor]
+
+
 class Preset(NamedTuple):
+    """A named config, and the frame size of its data set. The model itself takes any size."""
+
     config: Config
-    size: tuple[int, int]  # the frame size of its data set; the model takes any
+    size: tuple[int, int]
 
 
+KINDS = {kind.name: kind for kind in (Kind("mmvp", MMVPConfig, MMVP), Kind("siam", SIAMConfig, SIAM))}
 PRESETS = {name: Preset(*entry) for family in (mmvp, siam) for name, entry in family.PRESETS.items()}
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` and `fastvp train` accept."""
+    return list(PRESETS)
+
+
+def kind_of(config: object) -> Kind:
+    """The family that a config belongs to. Raises TypeError for anything else."""
+    for kind in KINDS.values():
+        if isinstance(config, kind.config):
+            return kind
+    names = ", ".join(kind.config.__name__ for kind in KINDS.values())
+    raise TypeError(f"config must be one of {names}; got {type(config).__name__}")
 
 
 def configure(preset: str, **overrides: Any) -> Config:
@@ -34,9 +59,18 @@ def configure(preset: str, **overrides: Any) -> Config:
 
 
 def build(config: Config) -> VideoPredictor:
-    return MMVP(config) if isinstance(config, MMVPConfig) else SIAM(config)
+    """A new, untrained model with these settings."""
+    return kind_of(config).model(config)
 
 
 def create_model(preset: str, **overrides: Any) -> VideoPredictor:
-    """A new, untrained model. `overrides` are settings of `MMVPConfig` or `SIAMConfig`."""
+    """A new, untrained model.
+
+    Args:
+        preset: One of `list_models()`.
+        **overrides: Settings of the preset's config to change, such as `channels=1`.
+
+    Example:
+        >>> model = fastvp.create_model("mmvp-ucf-mini", in_frames=4)
+    """
     return build(configure(preset, **overrides))
