@@ -172,7 +172,7 @@ def test_every_layer_runs_fused_with_no_copy_in_a_block(device):
 
 @pytest.mark.parametrize(("dtype", "clips"), [(torch.float32, 14), (torch.bfloat16, 10)])
 def test_block_keeps_well_under_half_of_what_the_reference_does(dtype, clips):
-    block = DaMiBlock(16, 2, 4).to(dtype)
+    block = DaMiBlock(16, 2, 4, recompute=True).to(dtype)
     x = arranged(torch.randn(2, 16, 2, 48, 48, dtype=dtype)).requires_grad_()
     fused = kept_bytes(lambda: block(x))
     with backend("reference"):
@@ -196,11 +196,11 @@ def test_autocast_is_as_close_as_the_reference(device):
 
 
 def test_remade_activations_survive_other_uses_of_autograd(device):
-    block, x = disturb(DaMiBlock(4, 2, 2)).eval(), torch.randn(2, 4, 2, 4, 5, device=device)
+    block, x = disturb(DaMiBlock(4, 2, 2, recompute=True)).eval(), torch.randn(2, 4, 2, 4, 5, device=device)
     assert_same(block, x, lambda block, x: checkpoint(block, x, use_reentrant=False))
 
     def swapped(block, x):  # backward must use the parameters of the call, not the module's
-        other = DaMiBlock(4, 2, 2).to(device).eval()
+        other = DaMiBlock(4, 2, 2, recompute=True).to(device).eval()
         return torch.func.functional_call(other, block.state_dict(keep_vars=True), x)
 
     assert_same(block, x, swapped)
@@ -216,7 +216,7 @@ def test_remade_activations_survive_other_uses_of_autograd(device):
 
 
 def test_a_parameter_changed_before_backward_is_refused():
-    mixer = SpatialMixer(4, 2)
+    mixer = SpatialMixer(4, 2, recompute=True)
     y = mixer(torch.randn(2, 4, 2, 3, 3))
     with torch.no_grad():
         mixer.project_in.bias.add_(1)

@@ -54,12 +54,13 @@ class _Mixer(nn.Module):
     project_out: nn.Module
     norm: nn.Module
 
-    def __init__(self, channels: int, expansion: int, frames: int | None = None) -> None:
+    def __init__(self, channels: int, expansion: int, recompute: bool, frames: int | None = None) -> None:
         super().__init__()
         for name, value in (("channels", channels), ("expansion", expansion), ("frames", frames)):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1; got {value}")
         self.channels, self.expansion, self.frames = channels, expansion, frames
+        self.recompute = recompute
 
     def _projection(self, kind: type[nn.Module], inputs: int, outputs: int) -> nn.Module:
         return kind(inputs, outputs, 1) if self.expansion > 1 else nn.Identity()
@@ -93,7 +94,8 @@ class _Mixer(nn.Module):
         if reference_only() or not self._fusable():
             return (x if residual is None else residual) + self._plain(x).relu()
         x, stacked = arranged(x), self.frames is not None
-        rows = with_transients(lambda transient: self._fused(x.to(compute_dtype(x)), transient))
+        cast = x.to(compute_dtype(x))
+        rows = with_transients(partial(self._fused, cast), cast, self.expansion, self.recompute)
         base = self._for_norm(to_rows(x if residual is None else residual, stacked), x)
         y = norm_act(self._for_norm(rows, x), self.norm, 0.0, base)
         return from_rows(y.movedim(1, -1).flatten(0, -2), x, stacked)
@@ -102,8 +104,8 @@ class _Mixer(nn.Module):
 class SpatialMixer(_Mixer):
     """Mixes within each frame: depthwise 5x5, depthwise 7x7 with dilation 3, then 1x1."""
 
-    def __init__(self, channels: int, expansion: int = 1) -> None:
-        super().__init__(channels, expansion)
+    def __init__(self, channels: int, expansion: int = 1, recompute: bool = False) -> None:
+        super().__init__(channels, expansion, recompute)
         wide = channels * expansion
         self.project_in = self._projection(nn.Conv2d, channels, wide)
         self.local = DepthwiseConv2d(wide, 5)
@@ -135,8 +137,8 @@ class SpatialMixer(_Mixer):
 class SpatiotemporalMixer(_Mixer):
     """Mixes across space and time: depthwise 3x3x3, 11x1x1, 1x11x1 and 1x1x11, each on an eighth."""
 
-    def __init__(self, channels: int, expansion: int = 1) -> None:
-        super().__init__(channels, expansion)
+    def __init__(self, channels: int, expansion: int = 1, recompute: bool = False) -> None:
+        super().__init__(channels, expansion, recompute)
         wide = channels * expansion
         if wide < 8:
             raise ValueError(
@@ -180,8 +182,8 @@ class SpatiotemporalMixer(_Mixer):
 class TemporalMixer(_Mixer):
     """Mixes the stacked frames at each pixel: 1x1 to four times the width, ReLU, and 1x1 back."""
 
-    def __init__(self, channels: int, frames: int, expansion: int = 1) -> None:
-        super().__init__(channels, expansion, frames)
+    def __init__(self, channels: int, frames: int, expansion: int = 1, recompute: bool = False) -> None:
+        super().__init__(channels, expansion, recompute, frames)
         stacked = channels * frames
         self.project_in = self._projection(nn.Conv2d, stacked, stacked)
         self.up = nn.Conv2d(stacked, 4 * stacked, 1)
@@ -221,13 +223,14 @@ class DaMiBlock(nn.Module):
         expansion: int = 1,
         mixers: Sequence[str] = MIXERS,
         parallel: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         check_mixers(mixers)
         makers: dict[str, Callable[[], nn.Module]] = {
-            "spatial": lambda: SpatialMixer(channels, expansion),
-            "spatiotemporal": lambda: SpatiotemporalMixer(channels, expansion),
-            "temporal": lambda: TemporalMixer(channels, frames, expansion),
+            "spatial": lambda: SpatialMixer(channels, expansion, recompute),
+            "spatiotemporal": lambda: SpatiotemporalMixer(channels, expansion, recompute),
+            "temporal": lambda: TemporalMixer(channels, frames, expansion, recompute),
         }
         self.mixers = nn.ModuleDict({name: makers[name]() for name in mixers})
         self.parallel = parallel

@@ -1,4 +1,4 @@
-"""Making a cheap activation again in the backward pass instead of keeping it."""
+"""Transient activations: cheap ones that the backward pass makes again, so that they need not be kept."""
 
 import functools
 import operator
@@ -10,9 +10,34 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from fastvp.ops.core import dispatch
+from fastvp.runtime import memory
 
-#: Gives a tensor to the backward pass.
+#: Gives a saved tensor to the backward pass.
 Source = Callable[[], Tensor]
+#: `transient(make, *inputs)` returns `make(*inputs)`, and marks it as cheap to make again.
+Transient = Callable[..., Tensor]
+
+#: Memory is short when it can't hold this many more of a mixer's widest activation. A training step of a
+#: SIAM preset keeps about half as many.
+HEADROOM = 128
+#: A need below this many bytes is not worth asking the system about.
+_NEGLIGIBLE_BYTES = 2**28
+
+
+def _free_bytes(device: torch.device) -> int | None:
+    """The memory that PyTorch can still allocate on a device, or None if that is unknown."""
+    if device.type != "cuda":
+        return memory.available() if device.type == "cpu" else None
+    allocated = torch.cuda.memory_allocated(device)
+    if torch.cuda.is_current_stream_capturing():  # ask the driver nothing during a capture
+        return torch.cuda.get_device_properties(device).total_memory - allocated
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - allocated
+
+
+def _memory_is_short(device: torch.device, activation_bytes: int) -> bool:
+    needed = HEADROOM * activation_bytes
+    free = _free_bytes(device) if needed > _NEGLIGIBLE_BYTES else None
+    return free is not None and free < needed
 
 
 def _kept(tensor: Tensor) -> Source:
@@ -30,6 +55,7 @@ def _kept(tensor: Tensor) -> Source:
 
 
 def _remade(make: Callable[..., Tensor], sources: Sequence[Source], like: Tensor) -> Source:
+    """Call `make` again on first demand, on the backend and in the dtype that gave `like`."""
     device, backend = like.device.type, dispatch.state.backend
     half = like.dtype if like.dtype.itemsize == 2 else None
 
@@ -42,17 +68,24 @@ def _remade(make: Callable[..., Tensor], sources: Sequence[Source], like: Tensor
     return source
 
 
-def with_transients(body: Callable[[Callable[..., Tensor]], Tensor]) -> Tensor:
-    """Run `body(transient)`, where `transient(make, *inputs)` is `make(*inputs)`, kept by no op in `body`.
+def with_transients(body: Callable[[Transient], Tensor], x: Tensor, expansion: int, always: bool) -> Tensor:
+    """Run `body(transient)`, and drop its transient activations if asked to or if memory is short.
 
-    Backward calls `make` again, so it must read no tensor but its inputs, and return a new one. Unlike an
-    activation checkpoint, this does not run the value's consumer a second time. Inside `torch.compile`, a
-    checkpoint or offloading, those decide what is kept.
+    Backward then calls each `make` again, so it must read no tensor but its inputs, and return a new one.
+    Unlike an activation checkpoint, this does not run the value's consumer a second time. Inside
+    `torch.compile`, a checkpoint or offloading, those decide what is kept.
+
+    Args:
+        body: Computes the result, and makes its cheap activations through `transient`.
+        x: The input of `body`.
+        expansion: The size of its widest activation, in multiples of `x`.
+        always: Drop the activations however much memory is free.
     """
     if (
         torch.compiler.is_compiling()
         or not torch.is_grad_enabled()
         or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or not (always or _memory_is_short(x.device, x.nbytes * expansion))
     ):
         return body(lambda make, *inputs: make(*inputs))
     made: dict[torch.UntypedStorage, Source] = {}
