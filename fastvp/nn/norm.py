@@ -4,7 +4,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from fastvp.nn.fusion import is_plain
+from fastvp.nn.fusion import fusable_batch_norm, is_ordinary
 from fastvp.ops.norm.batch_norm_act import (
     BATCH_NORM_ACT,
     advance,
@@ -39,9 +39,15 @@ def norm_act(x: Tensor, norm: nn.Module, slope: float, residual: Tensor | None =
     """`residual + leaky_relu(norm(x), slope)`, fused where `norm` is one of PyTorch's own BatchNorm layers.
 
     Any other module, or one with hooks, is called as it is.
+
+    Args:
+        x: (B, C, ...), as `norm` takes it.
+        norm: The norm. Its running statistics advance as if it had been called.
+        slope: The negative slope: 0 for ReLU, and 1 for no activation.
+        residual: Added to the result, of the shape of `x`.
     """
-    fusable = is_plain(norm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and x.dim() > 1
-    implementation = BATCH_NORM_ACT.choose(x) if fusable else "reference"
+    fuses = fusable_batch_norm(norm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    implementation = BATCH_NORM_ACT.choose(x) if fuses and is_ordinary(x) and x.dim() > 1 else "reference"
     if implementation == "reference" or x.numel() == 0:
         return activate(norm(x), slope, residual)
     norm = cast(BatchNorm, norm)

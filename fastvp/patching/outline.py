@@ -5,9 +5,8 @@ from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules import module as hooks
 
-from fastvp.nn.fusion import is_plain
+from fastvp.nn import fusion
 from fastvp.patching.swap import ATTRIBUTE, own_class
 
 #: The predictor reads these at each call, and calls those that it can't fuse.
@@ -23,12 +22,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's forward and nothing else."""
-    return is_plain(module, type(module)) and not (
-        len(hooks._global_forward_hooks)
-        or len(hooks._global_forward_pre_hooks)
-        or len(hooks._global_backward_hooks)
-        or len(hooks._global_backward_pre_hooks)
-    )
+    return fusion.fusion_enabled() and fusion.is_unhooked(module)
 
 
 def _is_simple(value: Any) -> bool:

@@ -1,38 +1,18 @@
 """The matrix predictor of the authors' MMVP and of OpenSTL's, which differ in the name of its first layer."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fastvp.nn.predictor.layers import Layer
-from fastvp.nn.predictor.module import PredictorLayers, predict_rows
+from fastvp.nn.predictor.layers import Layer, layer_2d, layer_in_time
+from fastvp.nn.predictor.module import PredictorLayers, embed_rows, predict_rows
 from fastvp.patching.outline import is_unhooked
 from fastvp.patching.replacement import Replacement, Trial, UnsupportedError, fits, is_padded_3x3
 from fastvp.patching.swap import replacement_of
 
 CHECKED_GRID = (4, 8)
 CHECKED_WIDTH = 3
-
-
-class _Unchanged(NamedTuple):
-    """The 3x3 convolution that returns its input."""
-
-    weight: Tensor
-    bias: None = None
-    kernel_size: tuple[int, int] = (3, 3)
-    stride: tuple[int, int] = (1, 1)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x
-
-
-class _Embedding(Layer):
-    """In the head's place, it makes `predict_rows` return the head's input."""
-
-    def fusable(self) -> bool:
-        return True
 
 
 def _stem(module: Any) -> Any:
@@ -42,25 +22,29 @@ def _stem(module: Any) -> Any:
 def _layers(module: Any) -> PredictorLayers:
     core = module.predictor
 
-    def block(suffix: str) -> Layer:
-        return Layer(getattr(core, f"conv{suffix}"), getattr(core, f"bn{suffix}", None))
+    def block(suffix: str, stride: int = 1) -> Layer:
+        return layer_2d(getattr(core, f"conv{suffix}"), getattr(core, f"bn{suffix}", None), stride=stride)
 
     def in_time(part: Any) -> Layer:
-        return Layer(part.conv3d, getattr(part, "bn3d", None)) if hasattr(part, "conv3d") else Layer(part[0])
+        if hasattr(part, "conv3d"):
+            return layer_in_time(part.conv3d, getattr(part, "bn3d", None))
+        return layer_2d(part[0])
 
     direct = hasattr(core, "conv_translate")
     return PredictorLayers(
-        stem=Layer(_stem(module), slope=1.0),
+        stem=layer_2d(_stem(module), slope=1.0),
         pre1=block("_pre_1"),
         pre2=block("_pre_2"),
-        down1=block("1_1"),
+        down1=block("1_1", 2),
         time1=in_time(core.conv3d_1),
-        translate=Layer(core.conv_translate[0], getattr(core, "bn_translate", None)) if direct else None,
-        down2=block("2_1"),
+        translate=layer_2d(core.conv_translate[0], getattr(core, "bn_translate", None), size=1)
+        if direct
+        else None,
+        down2=block("2_1", 2),
         time2=in_time(core.temporal_layer if direct else core.conv3d_2),
         up1=block("3_1"),
         up2=block("4_1"),
-        head=Layer(module.out_conv, slope=1.0),
+        head=layer_2d(module.out_conv, slope=1.0),
     )
 
 
@@ -133,12 +117,9 @@ class Predictor(Replacement):
 
     def run(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The future's logits, and the embedding that the head made them from."""
-        grid, weight = _grid(module), module.out_conv.weight
-        identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        head = _Embedding(_Unchanged(F.pad(identity[:, :, None, None], (1, 1, 1, 1))), None, 1.0)
-        rows = predict_rows(PredictorLayers(*_layers(module)[:-1], head), x, grid).transpose(1, 2)
-        embedding = rows.reshape(-1, weight.shape[1], *grid).contiguous()
-        return module.out_conv(embedding).reshape(*rows.shape[:3], -1).transpose(1, 2), embedding.clone()
+        embedding = embed_rows(_layers(module), x, _grid(module)).contiguous()
+        future = module.out_conv(embedding).reshape(x.shape[0], x.shape[2], -1, x.shape[3])
+        return future.transpose(1, 2), embedding.clone()
 
     def shrink(self, twin: Any) -> None:
         shrink_predictor(twin)

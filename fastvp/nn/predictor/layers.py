@@ -11,33 +11,54 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastvp.nn.fusion import is_plain, recomputed
+from fastvp.nn.fusion import fusable_batch_norm, fusable_conv, recomputed
 from fastvp.nn.norm import norm_act, update_running
 from fastvp.nn.predictor.folds import stem_conv, upsampled_conv
 from fastvp.ops.conv3x3.norm_conv import norm_conv
 from fastvp.ops.conv3x3.reference import activate
-from fastvp.ops.core.dispatch import reference_only
 
 SLOPE = 0.01
-#: `recomputed_layers` holds this share of the rows at a time.
+#: `recomputed_layers` splits the rows into this many chunks, and holds one at a time.
 CHUNKS = 8
 
 
 class Layer(NamedTuple):
-    """A 3x3 or 3x3x3 convolution, an optional BatchNorm, and a leaky ReLU unless the slope is 1."""
+    """A convolution, an optional norm, and a leaky ReLU unless the slope is 1.
+
+    Attributes:
+        conv: The convolution, or any module that stands in its place.
+        norm: The norm, or None.
+        slope: The activation's negative slope.
+        fusable: Whether fused ops may read the modules' parameters. If not, the modules are called.
+    """
 
     conv: Any
     norm: Any = None
     slope: float = SLOPE
-    call: Any = None  # a module that must be called to run all three, as it has hooks
+    fusable: bool = False
 
-    def fusable(self) -> bool:
-        plain_norm = self.norm is None or is_plain(self.norm, nn.BatchNorm2d, nn.BatchNorm3d)
-        return self.call is None and plain_norm and is_plain(self.conv, nn.Conv2d, nn.Conv3d)
+    def spans_time(self) -> bool:
+        """Whether the layer takes clips (B, C, T, H, W), and not single images."""
+        return any(isinstance(module, nn.Conv3d) for module in self.conv.modules())
 
     def uses_batch(self) -> bool:
         """Whether the norm takes its statistics from the batch."""
         return self.norm is not None and (self.norm.training or self.norm.running_mean is None)
+
+
+def layer_2d(conv: Any, norm: Any = None, slope: float = SLOPE, stride: int = 1, size: int = 3) -> Layer:
+    """The layer where a padded `size` x `size` convolution of this stride is expected."""
+    plain_norm = norm is None or fusable_batch_norm(norm, nn.BatchNorm2d)
+    return Layer(conv, norm, slope, plain_norm and fusable_conv(conv, (size, size), stride))
+
+
+def layer_in_time(conv: Any, norm: Any = None) -> Layer:
+    """The layer where a 3x3x3 convolution is expected, padded in time or not, or else a 3x3 one."""
+    if not isinstance(conv, nn.Conv3d):
+        return layer_2d(conv, norm)
+    plain_norm = norm is None or fusable_batch_norm(norm, nn.BatchNorm3d)
+    padding = (0, 1, 1) if conv.padding == (0, 1, 1) else (1, 1, 1)
+    return Layer(conv, norm, SLOPE, plain_norm and fusable_conv(conv, (3, 3, 3), 1, padding))
 
 
 class Feature(NamedTuple):
@@ -61,23 +82,23 @@ def eager_layer(
     """Upsample to `size`, put `skip` behind on the channels, and run the layer. R must be 1."""
     clips, frames = x.data.shape[:2]
     y, behind = x.data.flatten(0, 2), None if skip is None else skip.data.flatten(0, 2)
-    if size == (2 * y.shape[2], 2 * y.shape[3]) and layer.fusable() and not reference_only():
+    if size == (2 * y.shape[2], 2 * y.shape[3]) and layer.fusable:
         y = _finish(layer, upsampled_conv(layer.conv, y, behind))
         return Feature(y.unflatten(0, (clips, frames, 1)))
     if size is not None:
         y = F.interpolate(y, size)
     if behind is not None:
         y = torch.cat([y, behind], 1)
-    in_time = len(layer.conv.kernel_size) == 3
+    in_time = layer.spans_time()
     if in_time:
         y = y.unflatten(0, (clips, frames)).transpose(1, 2)
-    y = _finish(layer, layer.conv(y)) if layer.call is None else layer.call(y)
+    y = _finish(layer, layer.conv(y))
     return Feature((y.transpose(1, 2) if in_time else y.unflatten(0, (clips, frames))).unsqueeze(2))
 
 
 def eager_stem(stem: Layer, layer: Layer, x: Feature) -> Feature:
     """`eager_layer` twice, where the first is a bare convolution from one channel."""
-    if reference_only() or not (stem.fusable() and layer.fusable()) or stem.conv.bias is not None:
+    if not (stem.fusable and layer.fusable) or stem.conv.bias is not None:
         return eager_layer(layer, eager_layer(stem, x))
     y = _finish(layer, stem_conv(stem.conv, layer.conv, x.data.flatten(0, 2)))
     return Feature(y.unflatten(0, x.data.shape[:3]))
@@ -91,7 +112,7 @@ def _convolve(
     if skip is not None:
         weight, behind = weight.split([x.data.shape[3], skip.data.shape[3]], 1)
         residual, _ = norm_conv(skip.data, behind, None, skip.norm, slope=skip.slope)
-    time_padding = conv.padding[0] if weight.dim() == 5 else 0
+    time_padding = int(weight.dim() == 5 and conv.padding != (0, 1, 1))
     return norm_conv(
         x.data, weight, conv.bias, x.norm, residual,
         slope=x.slope, stride=conv.stride[-1], time_padding=time_padding, size=size, moments=moments,

@@ -1,12 +1,13 @@
 """MMVP's matrix predictor. Every row of a motion matrix is an image, and the rows are its batch."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastvp.nn.fusion import is_plain
+from fastvp.nn.fusion import fusable, is_ordinary
 from fastvp.nn.norm import norm_act
 from fastvp.nn.predictor.layers import (
     SLOPE,
@@ -14,6 +15,8 @@ from fastvp.nn.predictor.layers import (
     Layer,
     eager_layer,
     eager_stem,
+    layer_2d,
+    layer_in_time,
     lazy_layer,
     recomputed_layers,
 )
@@ -36,9 +39,17 @@ class PredictorLayers(NamedTuple):
     up2: Layer
     head: Layer
 
+    def fusable(self) -> bool:
+        """Whether every layer is."""
+        return all(layer.fusable for layer in self if layer is not None)
+
 
 def _time_maximum(x: Feature) -> Feature:
-    """The maximum over time. A pending function rises or falls with the sign of its scale, so it can wait."""
+    """The maximum over time. The pending norm and activation stay pending.
+
+    They are monotonic in each channel, so the frame to keep has the largest value where the norm's scale is
+    positive, and the smallest where it is negative.
+    """
     best, *others = x.data.unbind(1)
     for other in others:
         gain = other.detach() - best.detach()
@@ -62,17 +73,21 @@ def _translate(layer: Layer, x: Feature) -> Feature:
     return Feature(y.movedim(3, -1).contiguous().movedim(-1, 3) if x.data.stride(3) == 1 else y)
 
 
-def predict_rows(
-    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool = False
-) -> Tensor:
-    """Rows of the past logits (B, T - 1, R, N) to the same rows of the future's (B, T', R, N)."""
-    clips, _, rows, _ = logits.shape
+def _run_trunk(
+    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool
+) -> tuple[Feature, bool]:
+    """Run every layer but the head. Returns the head's input, and whether the layers ran lazily.
+
+    Lazy images are (B, T', R, C, h, w). Eager ones have the rows in the batch: (B R, T', 1, C, h, w).
+    """
     x = logits.to(compute_dtype(logits)).unflatten(3, (1, *grid))
-    fusable = all(layer.fusable() for layer in layers if layer is not None)
-    recompute = recompute and fusable and torch.is_grad_enabled()
-    width = layers.stem.conv.out_channels
-    out_frames = 1 if layers.translate is None else layers.translate.conv.out_channels // width
-    lazy = recompute or (fusable and fuses(x, width, out_frames))
+    lazy = layers.fusable() and is_ordinary(logits)
+    recompute = recompute and lazy and torch.is_grad_enabled()
+    if lazy and not recompute:
+        width = layers.stem.conv.weight.shape[0]
+        lazy = fuses(
+            x, width, 1 if layers.translate is None else layers.translate.conv.weight.shape[0] // width
+        )
     run = lazy_layer if lazy else eager_layer
 
     if recompute:
@@ -90,8 +105,25 @@ def predict_rows(
         skip = a = _translate(layers.translate, a)
     y = run(layers.time2, run(layers.down2, a))
     y = run(layers.up1, y, (skip.data.shape[4], skip.data.shape[5]), skip)
-    future = run(layers.head, run(layers.up2, y, grid)).data.flatten(3)
-    return future if lazy else future.squeeze(2).unflatten(0, (clips, rows)).transpose(1, 2)
+    return run(layers.up2, y, grid), lazy
+
+
+def predict_rows(
+    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool = False
+) -> Tensor:
+    """Rows of the past logits (B, T - 1, R, N) to the same rows of the future's (B, T', R, N)."""
+    embedding, lazy = _run_trunk(layers, logits, grid, recompute)
+    if lazy:
+        return lazy_layer(layers.head, embedding).data.flatten(3)
+    future = eager_layer(layers.head, embedding).data.flatten(3)
+    return future.squeeze(2).unflatten(0, (logits.shape[0], logits.shape[2])).transpose(1, 2)
+
+
+def embed_rows(layers: PredictorLayers, logits: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Rows of the past logits (B, T - 1, R, N) to the images that the head takes, (B R T', C, h, w)."""
+    embedding, lazy = _run_trunk(layers, logits, grid, recompute=False)
+    images = embedding.value()
+    return (images.transpose(1, 2) if lazy else images).flatten(0, 2)
 
 
 class ConvNorm(nn.Module):
@@ -113,12 +145,16 @@ class ConvNorm(nn.Module):
         return norm_act(self.conv(x), self.norm, SLOPE)
 
 
-def _layer(block: Any) -> Layer:
-    call = None if is_plain(block, ConvNorm, nn.ModuleDict) else block
-    return Layer(block.conv, getattr(block, "norm", None), call=call)
+def _layer(block: Any, make: Callable[..., Layer] = layer_2d, **expected: int) -> Layer:
+    """A block's layer. A block that is no longer what was built is called whole."""
+    if isinstance(block, nn.ModuleDict):
+        return make(block["conv"], getattr(block, "norm", None), **expected)
+    layer = make(block.conv, block.norm, **expected) if fusable(block, ConvNorm) else None
+    return layer if layer is not None and layer.fusable else Layer(block, slope=1.0)
 
 
 def check_lengths(form: str, in_frames: int, out_frames: int) -> None:
+    """Require a known form, and numbers of frames that it can map."""
     if form not in ("unet", "direct"):
         raise ValueError(f"predictor must be 'unet' or 'direct'; got {form!r}")
     if form == "unet" and (in_frames, out_frames) != (4, 1):
@@ -133,7 +169,19 @@ def check_lengths(form: str, in_frames: int, out_frames: int) -> None:
 
 
 class MatrixPredictor(nn.Module):
-    """Predicts the motion matrices of `out_frames` frames from those between `in_frames` frames."""
+    """Predicts the motion matrices of `out_frames` frames from those between `in_frames` frames.
+
+    Args:
+        width: The channels of the first layers.
+        form: "unet", which maps 4 frames to 1, or "direct", which maps any number to any.
+        in_frames: The observed frames, T.
+        out_frames: The predicted frames, T'.
+        recompute: Run the full-size layers again in backward, to save memory.
+
+    Example:
+        >>> MatrixPredictor(8)(torch.randn(2, 3, 16, 16), (4, 4)).shape
+        torch.Size([2, 1, 16, 16])
+    """
 
     def __init__(
         self, width: int, form: str = "unet", in_frames: int = 4, out_frames: int = 1, recompute: bool = False
@@ -159,14 +207,26 @@ class MatrixPredictor(nn.Module):
         self.head = nn.Conv2d(width, 1, 3, padding=1, bias=False)
 
     def layers(self) -> PredictorLayers:
-        blocks = [getattr(self, name) for name in PredictorLayers._fields[1:-1]]
-        inner: list[Any] = [None if block is None else _layer(block) for block in blocks]
-        return PredictorLayers(*[Layer(self.stem, slope=1.0), *inner, Layer(self.head, slope=1.0)])
+        """The modules by their roles, each with whether it may be fused now."""
+        return PredictorLayers(
+            stem=layer_2d(self.stem, slope=1.0),
+            pre1=_layer(self.pre1),
+            pre2=_layer(self.pre2),
+            down1=_layer(self.down1, stride=2),
+            time1=_layer(self.time1, layer_in_time),
+            translate=None if self.translate is None else _layer(self.translate, size=1),
+            down2=_layer(self.down2, stride=2),
+            time2=_layer(self.time2, layer_in_time),
+            up1=_layer(self.up1),
+            up2=_layer(self.up2),
+            head=layer_2d(self.head, slope=1.0),
+        )
 
     @property
     def independent_rows(self) -> bool:
-        """Whether rows may be predicted a few at a time: true unless a norm uses batch statistics."""
-        return not any(layer.uses_batch() for layer in self.layers() if layer is not None)
+        """Whether rows may be predicted a few at a time: no layer was changed or uses batch statistics."""
+        layers = self.layers()
+        return layers.fusable() and not any(layer.uses_batch() for layer in layers if layer is not None)
 
     def forward(self, logits: Tensor, grid: tuple[int, int]) -> Tensor:
         """Rows of the past logits (B, T - 1, R, h * w) on a grid (h, w), to the future's (B, T', R, h * w)."""
