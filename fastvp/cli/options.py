@@ -15,13 +15,13 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
 
 
 ValueRange = Annotated[
-    str | None, _option("--value-range", "LOW,HIGH", "The values of an array that stand for 0 and 1.")
+    str | None, _option("--value-range", "LOW,HIGH", "The stored values that stand for 0 and 1.")
 ]
 Axes = Annotated[str | None, _option("--axes", "ORDER", "An array's axis order, such as THWC or NTCHW.")]
-ArrayKey = Annotated[str | None, _option("--array-key", "KEY", "Which array of a .npz, HDF5 or netCDF file.")]
+ArrayKey = Annotated[str | None, _option("--array-key", "KEY", "Which array of a file that holds several.")]
 Standardise = Annotated[
     bool | None,
-    _option("--standardise", None, "Treat arrays as a physical field: standardised, never clipped."),
+    _option("--standardise", None, "Treat the data as a physical field: standardised, never clipped."),
 ]
 FieldScale = Annotated[
     str | None, _option("--scale", "MEAN,STD", "A field's mean and deviation. Default: its training frames'.")
@@ -37,6 +37,17 @@ Lists = Annotated[
 Cache = Annotated[
     Path | None,
     _option("--cache", "FOLDER", "Where decoded frames go. Default: $FASTVP_CACHE or ~/.cache/fastvp."),
+]
+FrameStride = Annotated[int | None, _option("--frame-stride", "N", "Take every Nth frame. Default: 1.")]
+SceneCuts = Annotated[
+    bool | None,
+    _option("--scene-cuts/--no-scene-cuts", None, "Let no clip cross a cut. Default: on for mmvp-local."),
+]
+MaskMissing = Annotated[
+    bool | None,
+    _option(
+        "--mask-missing", None, "Mask every missing value, rather than leave out the frames that have any."
+    ),
 ]
 Clip = Annotated[
     int | None, _option("--clip", "N", "Which video or clip, from 0, if the input holds several.")

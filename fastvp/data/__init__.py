@@ -4,7 +4,21 @@ from fastvp.data.augmentation import augment
 from fastvp.data.clips import Clips
 from fastvp.data.dataset import Dataset, open_dataset
 from fastvp.data.frames import Scale, to_float
+from fastvp.data.listing import would_read
 from fastvp.data.options import DataOptions
-from fastvp.data.reading import read_frames
+from fastvp.data.reading import Frame, VideoReader, open_video, read_frames
 
-__all__ = ["Clips", "DataOptions", "Dataset", "Scale", "augment", "open_dataset", "read_frames", "to_float"]
+__all__ = [
+    "Clips",
+    "DataOptions",
+    "Dataset",
+    "Frame",
+    "Scale",
+    "VideoReader",
+    "augment",
+    "open_dataset",
+    "open_video",
+    "read_frames",
+    "to_float",
+    "would_read",
+]

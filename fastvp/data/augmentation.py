@@ -11,6 +11,10 @@ def augment(batch: Tensor, seed: int) -> Tensor:
 
     Square frames get one of the eight symmetries of a square. A quarter turn would change the shape of
     other frames, so they get one of the four that keep it. The host draws them and never waits.
+
+    Args:
+        batch: clips of any dtype, on any device.
+        seed: chooses the symmetries.
     """
     draw = random.Random(int(seed)).getrandbits
     clips = []

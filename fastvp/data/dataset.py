@@ -2,46 +2,113 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fastvp.data.clips import Clips, StoredClips
+from fastvp.data.cuts import find_cuts
 from fastvp.data.digits import CANVAS, drawn_splits
-from fastvp.data.frames import Scale
+from fastvp.data.frames import Scale, Size
 from fastvp.data.layouts import recognise
 from fastvp.data.options import DataOptions
 from fastvp.data.source import SPLITS, Source, some
-from fastvp.data.splits import Run, assign, find_runs
-from fastvp.data.store import open_store
-from fastvp.data.summary import shortage, split_line, too_short
+from fastvp.data.splits import Run, assign, clip_spans, find_runs
+from fastvp.data.store import Sizing, Store, open_store
+from fastvp.data.summary import breaks_line, shortage, split_line, too_short
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """What `open_dataset` found. Any of the three splits may be empty."""
+    """What `open_dataset` found.
+
+    Attributes:
+        train, val, test: the clips of each split, which may be none.
+        kind: the layout that was recognised, such as "footage" or "KTH".
+        size: the (H, W) of the frames; with `size="native"`, the commonest.
+        scale: a field's mean and standard deviation, or None for pictures.
+        fingerprint: of the frames and their split. It survives a copy or a move of the files.
+        options: as given, plus a field's scale: what a run saves for `eval` and `predict`.
+    """
 
     train: Clips
     val: Clips
     test: Clips
     kind: str
-    size: tuple[int, int]
-    scale: Scale | None  # None for pictures
-    fingerprint: str  # of the frames and their split; it survives a copy or a move of the files
-    options: DataOptions  # as given, plus a field's scale: what a run saves for `eval` and `predict`
+    size: Size
+    scale: Scale | None
+    fingerprint: str
+    options: DataOptions
     _summary: str
     _shortages: dict[str, str]
+    _stored: "_Stored"
 
     def describe(self) -> str:
         """The videos, clips and split found, and what was skipped and why, as plain text."""
         return self._summary
 
     def require(self, split: str) -> Clips:
-        """The clips of "train", "val" or "test"; if there are none, a ValueError that says why."""
+        """The clips of a split; if there are none, a ValueError that says why.
+
+        Args:
+            split: "train", "val" or "test".
+        """
         if split in self._shortages:
             raise ValueError(self._shortages[split])
         return getattr(self, split)
+
+    def frame_ids(self, *splits: str) -> Tensor:
+        """Sorted int64 hashes of the frames' contents, which no file name, size or channel count changes.
+
+        Args:
+            splits: such as "train" and "val". Blank frames, which any video may have, are left out.
+        """
+        used = np.zeros(len(self._stored.ids), bool)
+        for split in splits:
+            for run in self._stored.runs[split]:
+                used[run.frames] = True
+        return torch.from_numpy(np.setdiff1d(self._stored.ids[used], [0]))
+
+    def excluding(self, ids: Tensor) -> "Dataset":
+        """This data, with no frame that a model has trained on in its test clips.
+
+        Renaming, adding or removing files can move training videos into the test split. If any did move, the
+        test clips become all the clips, of any split, that hold none of those frames.
+
+        Args:
+            ids: the `frame_ids` of the data that the model was trained on.
+        """
+        stored = self._stored
+        seen_before = np.cumsum(np.append(0, np.isin(stored.ids, ids.numpy())))
+
+        def unseen(spans: np.ndarray) -> np.ndarray:
+            return spans[seen_before[spans[:, 0] + stored.span] == seen_before[spans[:, 0]]]
+
+        if len(unseen(stored.spans["test"])) == len(stored.spans["test"]):
+            return self
+        test = stored.clips(unseen(np.concatenate(list(stored.spans.values()))))
+        lead = "the test split holds frames that the model was trained on"
+        summary = (
+            f"{self._summary}\n  {lead}, so the {len(test):,} clips without any are the test clips instead"
+        )
+        shortages = self._shortages | ({} if test else {"test": f"{lead}, and so does every other clip"})
+        return replace(self, test=test, _summary=summary, _shortages=shortages)
+
+
+@dataclass(frozen=True, eq=False)
+class _Stored:
+    """Where each split lies in the store."""
+
+    runs: dict[str, list[Run]]
+    spans: dict[str, np.ndarray]  # as `StoredClips` takes them
+    span: int  # from a clip's first frame to its last
+    ids: np.ndarray  # the checksum of each frame
+    clips: Callable[[np.ndarray], Clips]  # of some spans
 
 
 def open_dataset(
@@ -50,57 +117,71 @@ def open_dataset(
     in_frames: int,
     out_frames: int,
     channels: int,
-    size: tuple[int, int] | None = None,
+    size: Sizing = None,
     options: DataOptions | None = None,
 ) -> Dataset:
     """Recognise the data at `path`, decode it unless it is cached, and split it.
 
-    `size` is (H, W), or None for the footage's commonest size. The split depends on the data and `options`
-    alone, so clips of another length or size never test on training frames.
+    The split depends on the data and `options` alone, so clips of another length or size never test on
+    training frames.
+
+    Args:
+        path: a video, a folder of videos or frames, arrays, or a published data set.
+        in_frames: the observed frames of a clip.
+        out_frames: the frames that follow them.
+        channels: of the frames to give. Grey and colour convert to each other.
+        size: the (H, W) to stretch frames to; "native" for each video's own; or None for the commonest.
+        options: how to read and split it.
+
+    Example:
+        data = open_dataset("videos", in_frames=4, out_frames=1, channels=3, size="native")
+        batch = data.train.crops((96, 96), moving=True).batch([0, 1])  # (2, 5, 3, 96, 96)
     """
     options = options or DataOptions()
-    if min(in_frames, out_frames, channels, *(size or ())) < 1:
+    if isinstance(size, str) and size != "native":
+        raise ValueError(f'size is (H, W), "native" or None; got {size!r}')
+    fixed = None if size is None or isinstance(size, str) else (size[0], size[1])
+    if min(in_frames, out_frames, channels, *(fixed or ())) < 1:
         raise ValueError(
             f"frames, channels and size must be positive; got {in_frames}, {out_frames}, {channels}, {size}"
         )
     length = in_frames + out_frames
-    request, source = recognise(Path(path), channels, length, options)
-    if size is None and source.digits is not None:
-        size = (CANVAS, CANVAS)
-    store = open_store(request, source, size and (size[0], size[1]))
+    span = (length - 1) * options.frame_stride + 1
+    request, source = recognise(Path(path), channels, span, options)
+    store = open_store(request, source, fixed or (size if source.digits is None else (CANVAS, CANVAS)))
     facts = store.facts()
     found = find_runs(source, store.lengths, facts["damaged"])
     assigned, how = assign(source, found, facts["checksum"], options)
     runs = {split: [run for run in assigned if run.split == split] for split in SPLITS}
-    skipped = store.skipped + too_short(found, length)
+    skipped = store.skipped + too_short(found, span)
     if not found and source.digits is None:
         raise ValueError(f"nothing in {path} could be used: {some(skipped + source.notes)}")
 
     scale = _scale(source, runs["train"], facts, options)
-    clips: dict[str, Clips] = {}
-    for split in SPLITS:
-        starts = np.concatenate([np.empty(0, np.int64), *(run.clip_starts(length) for run in runs[split])])
-        clips[split] = StoredClips(store, starts, length, scale)
+    gaps = np.array(store.gaps, np.int64)
+    cuts = _scene_cuts(store, found) if options.scene_cuts and found else gaps[:0]
+    spans = {split: clip_spans(runs[split], span, np.union1d(gaps, cuts)) for split in SPLITS}
+    clips_of = partial(StoredClips, store, length=length, stride=options.frame_stride, scale=scale)
+    clips: dict[str, Clips] = {split: clips_of(spans[split]) for split in SPLITS}
     digest = hashlib.sha256(repr([store.digest, scale, [_identity(run) for run in assigned]]).encode())
     if source.digits is not None:
-        clips |= drawn_splits(
-            source.digits, (length, *store.frame_shape), options.split_seed, not runs["test"]
-        )
+        clips |= drawn_splits(source.digits, (length, channels, *store.size), options, not runs["test"])
         digest.update(source.digits.data)
         digest.update(str(options.split_seed).encode())
         how = "val by digit; test " + ("as given" if runs["test"] else "by digit")
 
     shortages = {
-        split: shortage(path, split, runs[split], found, length, options.split)
+        split: shortage(path, split, runs[split], found, span, options.split)
         for split in SPLITS
         if not clips[split]
     }
     if len(shortages) == len(SPLITS):
         reason = shortages["train" if runs["train"] else "test"]
         raise ValueError(reason + (f". Skipped {some(store.skipped)}" if store.skipped else ""))
-    _, height, width = store.frame_shape
+    sizes = some([f"{height}x{width}" for height, width in dict.fromkeys([store.size, *store.sizes])], 3)
+    apart = f", {options.frame_stride} apart," if options.frame_stride > 1 else ""
     lines = [
-        f"{source.kind} at {path}: clips of {in_frames} + {out_frames} frames at {height}x{width}",
+        f"{source.kind} at {path}: clips of {in_frames} + {out_frames} frames{apart} at {sizes}",
         f"split: {how}",
         *(split_line(split, runs[split], len(clips[split]), "by time" in how) for split in SPLITS),
         *(
@@ -108,6 +189,9 @@ def open_dataset(
             if scale
             else []
         ),
+        *(["cells without data are masked: filled, and left out of the loss and the scores"] * store.masked),
+        *breaks_line("timestamp gap", gaps, store, source.videos),
+        *breaks_line("scene cut", cuts, store, source.videos),
         *(f"skipped {reason}" for reason in skipped),
         *source.notes,
     ]
@@ -117,13 +201,22 @@ def open_dataset(
         clips["val"],
         clips["test"],
         source.kind,
-        (height, width),
+        store.size,
         scale,
         digest.hexdigest()[:16],
         replace(options, scale=scale),
         summary,
         shortages,
+        _Stored(runs, spans, span, facts["checksum"].astype(np.int64), clips_of),
     )
+
+
+def _scene_cuts(store: Store, runs: list[Run]) -> np.ndarray:
+    """The frames that begin a new scene within a run. Where runs meet, clips end anyway."""
+    inside = np.zeros(sum(store.lengths), bool)
+    for run in runs:
+        inside[run.frames][1:] = True
+    return np.flatnonzero(find_cuts(store) & inside)
 
 
 def _identity(run: Run) -> tuple[object, ...]:

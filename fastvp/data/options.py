@@ -14,15 +14,19 @@ class DataOptions:
     """`DataOptions(**json.loads(json.dumps(asdict(options))))` gives the same options back.
 
     Attributes:
-        value_range: the values of an array or a 16-bit frame that become 0 and 1; a pair, or "LOW,HIGH".
+        value_range: the values that become 0 and 1; a pair, or "LOW,HIGH".
         axes: an array's axis order, in the letters N (clip), T, C, H and W.
-        array_key: the array of a .npz, HDF5 or netCDF file; a name, or a pattern with `*`.
-        standardise: treat arrays as a physical field, standardised by the training frames and never clipped.
+        array_key: the array of a file that holds several; a name, or a pattern with `*`.
+        standardise: treat the data as a physical field, standardised by the training frames and never clipped.
         scale: a field's mean and standard deviation, in place of those of its training frames.
         split: one of `SPLIT_CHOICES`; "train" and "test" put everything in that split.
         split_seed: chooses the held-out videos, and Moving MNIST's clips.
         lists: the folder of the split lists or KTH's sequences file, if they are not with the data.
         cache: the folder of decoded stores; by default $FASTVP_CACHE, else fastvp/ in the user's cache.
+        frame_stride: a clip takes every so many frames.
+        scene_cuts: look for cuts between scenes, and let no clip cross one.
+        mask_missing: mask every missing value. By default only cells that are always missing are masked,
+            and frames that lack others are left out.
     """
 
     value_range: tuple[float, float] | None = None
@@ -34,6 +38,9 @@ class DataOptions:
     split_seed: int = 0
     lists: str | None = None
     cache: str | None = None
+    frame_stride: int = 1
+    scene_cuts: bool = False
+    mask_missing: bool = False
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -56,10 +63,14 @@ class DataOptions:
             put("axes", axes)
         if self.array_key is not None:
             put("array_key", str(self.array_key))
+        if isinstance(self.split, str):
+            put("split", self.split.strip().lower())
         if self.split not in SPLIT_CHOICES:
             raise ValueError(f"--split is one of {', '.join(SPLIT_CHOICES)}; got {self.split!r}")
         if not isinstance(self.split_seed, int) or self.split_seed < 0:
             raise ValueError(f"--split-seed is a whole number from 0, got {self.split_seed!r}")
+        if not isinstance(self.frame_stride, int) or self.frame_stride < 1:
+            raise ValueError(f"--frame-stride is a whole number from 1, got {self.frame_stride!r}")
         for name in ("lists", "cache"):
             if (folder := getattr(self, name)) is not None:
                 put(name, os.path.abspath(os.path.expanduser(folder)))

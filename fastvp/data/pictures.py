@@ -16,7 +16,7 @@ import numpy as np
 
 from fastvp.data.frames import as_dtype, map_range
 from fastvp.data.options import DataOptions
-from fastvp.data.source import Frames, Part, Unreadable, Video
+from fastvp.data.source import Frames, Part, Playback, Unreadable, Video
 
 VIDEOS = {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
 VIDEOS |= {".mxf", ".ogv", ".ts", ".webm", ".wmv", ".y4m"}
@@ -32,7 +32,12 @@ def video_file(name: str, file: Path) -> Video:
         return islice(_decode(file), start, None)
 
     return Video(
-        name, [file], read, None, estimate=partial(_count_packets, file), rate=partial(_frame_rate, file)
+        name,
+        [file],
+        read,
+        None,
+        estimate=partial(_count_packets, file),
+        playback=lambda: Playback(_frame_rate(file)),
     )
 
 

@@ -1,13 +1,14 @@
 """What a layout finds at a path, before anything is decoded."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
+from fastvp.data.frames import Size
 from fastvp.data.options import DataOptions
 
 SPLITS = ("train", "val", "test")
@@ -24,7 +25,19 @@ class Unreadable(ValueError):
         return str(self) if str(self).startswith(f"{name} ") else f"{name}: {self}"
 
 
-Frames = Iterator[np.ndarray | Unreadable]  # each (C, H, W), uint8 or float32
+class Gap(str):
+    """Yielded between two frames that do not follow each other in time. Its text says where."""
+
+
+Frames = Iterator[np.ndarray | Unreadable | Gap]  # each (C, H, W): uint8, or float32 with NaN where masked
+
+
+@dataclass(frozen=True)
+class Playback:
+    """How a video is meant to be shown."""
+
+    rate: float = 0  # frames a second, or 0 if unknown
+    pixel_aspect: Fraction = Fraction(1)  # width over height
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,20 @@ class Video:
     unit: str = ""  # videos of one unit, such as one person's, stay in one split
     stratum: str = ""  # each stratum, such as an action, gives its share to each split
     estimate: Callable[[], int] | None = None  # of the length, where that is None
-    rate: Callable[[], float] | None = None  # frames a second, or 0
+    playback: Callable[[], Playback] = Playback
+
+    def frame_name(self, index: int) -> str:
+        """A frame's file, if each has its own, or else its number."""
+        return self.files[index].name if len(self.files) == self.length else f"frame {index:,}"
+
+    def first_size(self) -> Size:
+        """The size of the first frame that can be read."""
+        problem = Unreadable(f"{self.name} has no frames")
+        for frame in self.read(0):
+            if isinstance(frame, np.ndarray):
+                return frame.shape[1], frame.shape[2]
+            problem = frame if isinstance(frame, Unreadable) else problem
+        raise problem
 
 
 @dataclass
@@ -90,33 +116,6 @@ def natural(name: object) -> list[str | int]:
 
 def split_named(name: str) -> str | None:
     return _SPLIT_NAMES.get(name.casefold())
-
-
-def list_files(path: Path) -> list[Path]:
-    """Every file at or under `path`, through links, without hidden ones."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
-    if not path.is_dir():
-        return [path]
-
-    def refuse(error: OSError) -> None:
-        if Path(error.filename).name != "lost+found":
-            raise error
-
-    def shown(names: list[str]) -> list[str]:
-        return sorted((n for n in sorted(names) if not n.startswith(".") and n != "__MACOSX"), key=natural)
-
-    files: list[Path] = []
-    seen = set()
-    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen or "CACHEDIR.TAG" in names:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = shown(folders)
-        files += [Path(folder, name) for name in shown(names)]
-    return files
 
 
 def some(names: Sequence[object], most: int = 5) -> str:

@@ -36,8 +36,8 @@ class Run:
     def frames(self) -> slice:
         return slice(self.origin + self.start, self.origin + self.stop)
 
-    def clip_starts(self, length: int) -> np.ndarray:
-        """Where the clips of a length begin in the store."""
+    def clip_spans(self, length: int) -> np.ndarray:
+        """For each clip of a length, where it begins in the store and where the frames that it may use end."""
         part, last = self.part, self.stop - length
         if last < self.start or length > (part.limit or length):
             starts: Sequence[int] = []
@@ -45,7 +45,17 @@ class Run:
             starts = [start for start in part.starts if self.start <= start <= last]
         else:
             starts = range(last, self.start - 1, -part.stride)[::-1] if part.stride else [self.start]
-        return self.origin + np.fromiter(starts, np.int64)
+        first = np.fromiter(starts, np.int64)
+        ends = np.full_like(first, self.stop) if part.starts is None else first + length
+        return self.origin + np.stack([first, ends], 1)
+
+
+def clip_spans(runs: Sequence[Run], length: int, breaks: np.ndarray) -> np.ndarray:
+    """`Run.clip_spans` of all the runs, cut short at `breaks`: sorted frames that don't follow the one before."""
+    spans = np.concatenate([np.empty((0, 2), np.int64), *(run.clip_spans(length) for run in runs)])
+    next_break = np.append(breaks, np.iinfo(np.int64).max)[breaks.searchsorted(spans[:, 0], "right")]
+    spans[:, 1] = np.minimum(spans[:, 1], next_break)
+    return spans[spans[:, 0] + length <= spans[:, 1]]
 
 
 def find_runs(source: Source, lengths: Sequence[int], damaged: np.ndarray) -> list[Run]:

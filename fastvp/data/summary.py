@@ -1,9 +1,13 @@
 """The words in which a data set describes itself."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from fastvp.data.source import some
+import numpy as np
+
+from fastvp.data.source import Video, some
 from fastvp.data.splits import Run, frames_needed
+from fastvp.data.store import Store
 
 _MOST_NAMED = 20
 
@@ -26,6 +30,15 @@ def split_line(split: str, runs: list[Run], clips: int, by_time: bool) -> str:
     if by_time and videos == 1 and not precut:
         where += f", frames {runs[0].start} to {runs[-1].stop - 1}"
     return f"{line} from {_count(videos, 'video')}, {_count(sum(map(len, runs)), 'frame')} ({where})"
+
+
+def breaks_line(what: str, frames: np.ndarray, store: Store, videos: Sequence[Video]) -> list[str]:
+    """A line that says where the store's `frames`, which each follow a gap or a cut, lie; or none."""
+    places = [
+        f"{videos[video].name} frame {frame - store.origins[video]:,}"
+        for frame, video in zip(frames.tolist(), store.video_of(frames), strict=True)
+    ]
+    return [f"no clip crosses {_count(len(places), what)}, before {some(places, 3)}"] if places else []
 
 
 def too_short(runs: list[Run], length: int) -> list[str]:
@@ -52,7 +65,9 @@ def shortage(path: object, split: str, runs: list[Run], found: list[Run], length
         return f"{lead}: it holds only held-out data. Add the {split} files, or set --split video"
     best = max(runs or found, key=_longest)
     if runs and _longest(best) >= length:
-        return f"{lead}: none of its listed clips has {length} consecutive frames"
+        if best.part.starts is not None:
+            return f"{lead}: none of its listed clips has {length} consecutive frames"
+        return f"{lead}: gaps in the timestamps or scene cuts leave no {length} consecutive frames"
     if runs:
         reason = (
             f"a clip needs {length} consecutive frames, and its longest {split} stretch has {_longest(best)}"

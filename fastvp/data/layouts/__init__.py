@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from fastvp.data.layouts import footage, human, kth, mnist, taxibj, ucf, ucf_clips, weather
+from fastvp.data.listing import list_files
 from fastvp.data.options import DataOptions
-from fastvp.data.source import Request, Source, list_files
+from fastvp.data.source import Request, Source
 
 _PUBLISHED = (ucf, ucf_clips, kth, mnist, taxibj, weather, human)
 
