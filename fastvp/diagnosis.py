@@ -129,8 +129,11 @@ def _choice(
     question = asked.call_args.args
     with backend("auto"):
         chosen = op.peek(*question)
-    others = [other for other in op.predicates if other != chosen]
-    return chosen, {other: op.passed_over(other, *question) or f"{chosen} comes first" for other in others}
+    public = op.backends[chosen].public_name if chosen in op.backends else chosen
+    others = {other: op.named(other, device.type) for other in op.public_names if other != public}
+    return public, {
+        k: op.passed_over(v, *question) or f"{public} comes first" for k, v in others.items() if v
+    }
 
 
 def examine(name: str, sample: Sample, device: torch.device, dtype: torch.dtype) -> Finding:

@@ -32,6 +32,21 @@ def alignment(size: int) -> int:
 
 
 @triton.jit
+def _rounded_to_tf32(x):
+    """The nearest TF32 value. Tensor cores would truncate, which biases a sum."""
+    bits = x.to(tl.uint32, bitcast=True)
+    return tl.where(tl.abs(x) < 3.4e38, ((bits + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(a, b, sums, PRECISION: tl.constexpr):
+    """`sums + a @ b` in float32. `sums` may be None."""
+    if PRECISION == "tf32":
+        a, b = _rounded_to_tf32(a), _rounded_to_tf32(b)
+    return tl.dot(a, b, sums, input_precision=PRECISION)
+
+
+@triton.jit
 def split(index, size):
     """Peel the fastest coordinate off a flat index. The grids have one axis, as the others are short."""
     return index // size, index % size

@@ -24,7 +24,7 @@ def test_reports_every_op_and_each_of_its_implementations(device):
     for name, op in OPS.items():
         row = re.search(rf"^{name} +(\w+) +\S+ +ok\n((?:  not .*\n)*)", result.output, re.MULTILINE)
         assert row, name
-        assert {row[1], *re.findall(r"not (\w+): \w", row[2])} - {"reference"} == set(op.predicates)
+        assert {row[1], *re.findall(r"not (\w+): \w", row[2])} - {"reference"} == set(op.public_names)
 
 
 @pytest.mark.parametrize("name", diagnosis.samples())

@@ -67,8 +67,7 @@ def _operand(x: Operand | None) -> _Operand:
 def _call(name: str, geometry: Geometry, target: Tensor, threads: int, *args: object) -> None:
     settings = _Geometry(*geometry, len(target), cpu.DTYPES[target.dtype], threads)
     pointers = [c_void_p(a.data_ptr()) if isinstance(a, Tensor) else ctypes.byref(a) for a in args]  # type: ignore[arg-type]
-    if getattr(cpu.library("conv3x3"), name)(ctypes.byref(settings), *pointers):
-        raise MemoryError("the CPU convolution could not allocate its tiles")
+    cpu.call("conv3x3", name, ctypes.byref(settings), *pointers)
 
 
 def conv(

@@ -28,8 +28,7 @@ def _call(
     call.extend((batch, *extent, *itertools.chain(*map(_view, views))))
     call.extend((parameters.data_ptr(), 0 if gradients is None else gradients.data_ptr()))
     call.extend((parameters.numel(), len(groups), *itertools.chain(*groups)))
-    if cpu.library("depthwise").depthwise(ctypes.c_void_p(call.buffer_info()[0])):
-        raise MemoryError(f"no memory for the depthwise stencil's rows of {extent[-1]} pixels")
+    cpu.call("depthwise", "depthwise", ctypes.c_void_p(call.buffer_info()[0]))
 
 
 def forward(x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], dilation: int) -> None:

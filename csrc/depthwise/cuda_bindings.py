@@ -1,9 +1,9 @@
 """Plans and launches depthwise.cu. Every choice follows from the shapes, so sums keep one order."""
 
-import array
 import functools
 import math
 import operator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastvp.csrc.depthwise.groups import Group, sizes, strides
 from fastvp.csrc.runtime import cuda
+from fastvp.runtime.launches import submit
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "gpu::bf16", torch.float16: "gpu::f16"}
 _SPACE = (2, 3, 4)
@@ -119,7 +120,7 @@ def _tiling(kind: _Pass, tensors: _Tensors, group: Group, dilation: int) -> _Til
     pieces = _ceil_div(phase, 16 if large and group.taps else 8 if 4 * elements >= _LARGE else 4)
     length = _ceil_div(phase, pieces)
     k = max(n for n in range(1, _ROW_TAPS + 1) if taps[s] % n == 0)
-    wide = large and length <= 8 and 4 * (group.taps if kind is _REDUCE else k) <= 44
+    wide = large and length <= 8 and 4 * (group.taps if kind.name == _REDUCE.name else k) <= 44
     vector = math.gcd(tensors.vector, group.first, group.channels, 8 if not group.taps else 4 if wide else 2)
     lanes, order = (_lanes(group, vector), spacing[b]) if inner == 1 else (1, 1)
     strips = size[0] * size[a] * spacing[s] * pieces * order * _ceil_div(size[b], order)
@@ -129,7 +130,7 @@ def _tiling(kind: _Pass, tensors: _Tensors, group: Group, dilation: int) -> _Til
     all_rows = max(1, group.taps // k)
     rows = all_rows
     shared = vector * (group.taps + 1) * (lanes | 1)
-    if kind is _REDUCE:
+    if kind.name == _REDUCE.name:
         rows = _ceil_div(all_rows, _ceil_div(all_rows, _SUMS // (k * vector)))
         shared = vector * (rows * k + 1) * (kind.threads + 1)
     constants = {
@@ -165,8 +166,8 @@ def _index_type(tensors: _Tensors, groups: tuple[Group, ...], dilation: int) -> 
 @functools.lru_cache(4096)
 def _plan(
     kind: _Pass, tensors: _Tensors, groups: tuple[Group, ...], dilation: int
-) -> tuple[cuda.Launch, int]:
-    """The launch, and the parts into which it cuts each group's strips."""
+) -> tuple[cuda.Kernel, int, int]:
+    """The kernel, its blocks, and the parts into which it cuts each group's strips."""
     structures, chunks, shared = zip(*(_tiling(kind, tensors, g, dilation) for g in groups), strict=True)
     slots = sum(constants["SLOTS"] for constants in structures)
     fewest = min(chunks)
@@ -183,12 +184,10 @@ def _plan(
         f'extern "C" __global__ void __launch_bounds__({kind.threads}, {kind.resident})',
         f"{kind.name}(const gpu::Call call) {{",
         f"  __shared__ gpu::Vec<4> shared[{_ceil_div(max(shared), 4)}];",
-        f"  gpu::run<{int(kind is _REDUCE)}, {', '.join(types)}>(call, reinterpret_cast<float*>(shared));",
+        f"  gpu::run<{int(kind.name == _REDUCE.name)}, {', '.join(types)}>(call, reinterpret_cast<float*>(shared));",
         "}",
     ]
-    return cuda.Launch(
-        cuda.Kernel(kind.name, "depthwise/depthwise.cu", "\n".join(lines)), parts * slots, kind.threads
-    ), parts
+    return cuda.Kernel(kind.name, "depthwise/depthwise.cu", "\n".join(lines)), parts * slots, parts
 
 
 def _launch(
@@ -202,36 +201,52 @@ def _launch(
 ) -> Tensor:
     """Returns the parameters that the kernel was given: for a reduction, a new row of gradients a part."""
     tensors, count = _describe(source, centre), parameters.numel()
-    launch, parts = _plan(kind, tensors, groups, dilation)
-    if kind is _REDUCE:
+    kernel, blocks, parts = _plan(kind, tensors, groups, dilation)
+    if kind.name == _REDUCE.name:
         parameters = parameters.new_empty(parts, count)
-    call = (source.data_ptr(), centre.data_ptr(), parameters.data_ptr(), reverse, parts, count)
-    cuda.run(
-        launch, source.device, array.array("q", (*call, *tensors.sizes, *tensors.source, *tensors.centre))
-    )
+    call = source, centre, parameters, reverse, parts, count, *tensors.sizes, *tensors.source, *tensors.centre
+    submit(cuda.CudaLaunch(kernel, blocks, kind.threads, source.device.index, call))
     return parameters
 
 
-def forward(x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], dilation: int) -> None:
-    """Fill `y`."""
-    _launch(_FILTER, x, y, parameters, groups, dilation)
+@dataclass(frozen=True)
+class Tiles:
+    """The stencil, with the blocks of its two passes."""
+
+    filtering: _Pass = _FILTER
+    reducing: _Pass = _REDUCE
+
+    def forward(
+        self, x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], dilation: int
+    ) -> None:
+        """Fill `y`."""
+        _launch(self.filtering, x, y, parameters, groups, dilation)
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        grad_x: Tensor | None,
+        parameters: Tensor,
+        grad_parameters: Tensor | None,
+        groups: tuple[Group, ...],
+        dilation: int,
+    ) -> None:
+        """Fill the gradients that are not None."""
+        inner = _innermost(sizes(x), strides(x))
+        if (
+            strides(grad)[inner] != strides(x)[inner]
+        ):  # one copy costs less than a scattered read for every tap
+            grad = torch.empty_like(x).copy_(grad)
+        if grad_x is not None:
+            _launch(self.filtering, grad, grad_x, parameters, groups, dilation, reverse=True)
+        if grad_parameters is not None:
+            filtered = tuple(group for group in groups if group.taps)
+            torch.sum(
+                _launch(self.reducing, x, grad, parameters, filtered, dilation), dim=0, out=grad_parameters
+            )
 
 
-def backward(
-    grad: Tensor,
-    x: Tensor,
-    grad_x: Tensor | None,
-    parameters: Tensor,
-    grad_parameters: Tensor | None,
-    groups: tuple[Group, ...],
-    dilation: int,
-) -> None:
-    """Fill the gradients that are not None."""
-    inner = _innermost(sizes(x), strides(x))
-    if strides(grad)[inner] != strides(x)[inner]:  # one copy costs less than a scattered read for every tap
-        grad = torch.empty_like(x).copy_(grad)
-    if grad_x is not None:
-        _launch(_FILTER, grad, grad_x, parameters, groups, dilation, reverse=True)
-    if grad_parameters is not None:
-        filtered = tuple(group for group in groups if group.taps)
-        torch.sum(_launch(_REDUCE, x, grad, parameters, filtered, dilation), dim=0, out=grad_parameters)
+def candidates(architecture: int) -> tuple[Tiles, ...]:
+    """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
+    return Tiles(), Tiles(_FILTER._replace(threads=128, resident=4), _REDUCE._replace(threads=64, resident=6))

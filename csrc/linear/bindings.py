@@ -44,11 +44,11 @@ def product(
     return out.to(a.dtype)
 
 
-def parameter_gradients(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """`grad.T @ x` and `grad.sum(0)`, for a contiguous `grad`."""
+def parameter_gradients(grad: Tensor, x: Tensor, with_bias: bool) -> list[Tensor]:
+    """`grad.T @ x` and, if asked, `grad.sum(0)`."""
     (rows, outputs), inputs = grad.shape, x.shape[1]
     splits = max(1, min(rows // 1024, 2**20 // (outputs * inputs), 32))  # a small result would idle threads
     out, sums = (cpu.empty(shape, torch.float32) for shape in ((splits, outputs, inputs), (splits, outputs)))
-    _run(grad.float().T, _operand(x), False, splits, None, None, None, out, sums)
+    _run(grad.contiguous().float().T, _operand(x), False, splits, None, None, None, out, sums)
     out, sums = (parts.sum(0) if splits > 1 else parts[0] for parts in (out, sums))
-    return out.to(grad.dtype), sums.to(grad.dtype)
+    return [out.to(grad.dtype), sums.to(grad.dtype)][: 1 + with_bias]

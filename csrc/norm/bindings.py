@@ -1,4 +1,4 @@
-"""The passes of a fused norm on the CPU. `fastvp.ops.norm_passes.Passes` says what each computes."""
+"""The passes of a fused norm on the CPU. `fastvp.interfaces.norm.NormPath` says what each computes."""
 
 import ctypes
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from fastvp.csrc.runtime import cpu
 from fastvp.interfaces.norm import Norm
 
-_POINTERS = ("x", "other", "out", "moments", "weight", "bias", "pull")
+_POINTERS = ("x", "other", "out", "moments", "weight", "bias", "feedback")
 _INTEGERS = ("samples", "rows", "width", "channels", "upscale", "dtype", "silu", "threads")
 
 
@@ -36,7 +36,7 @@ def _run(name: str, x: Tensor, out: Tensor, norm: Norm | None = None, **tensors:
     for field, tensor in {"x": x, "out": out, **tensors}.items():
         if tensor is not None:
             setattr(call, field, tensor.data_ptr())
-    getattr(cpu.library("norm"), name)(ctypes.byref(call))
+    cpu.call("norm", name, ctypes.byref(call))
     return out
 
 
@@ -56,5 +56,5 @@ def sums(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
     return _run("norm_sums", x, _pair(x), norm, other=grad)
 
 
-def backward(x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
-    return _run("norm_backward", x, cpu.empty_like(x), norm, other=grad, pull=pull)
+def backward(x: Tensor, norm: Norm, grad: Tensor, feedback: Tensor) -> Tensor:
+    return _run("norm_backward", x, cpu.empty_like(x), norm, other=grad, feedback=feedback)

@@ -1,19 +1,22 @@
-// The passes of a fused norm over channels-last tensors, as fastvp/ops/norm_passes.py describes them.
+// The passes of a fused norm over channels-last tensors, as fastvp/interfaces/norm.py describes them.
+// A task is a chunk of one sample's rows, and vectors run along the channels. A reduction keeps one partial
+// result a chunk and merges them in order, so any number of threads gives the same bits.
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
+#include "runtime/guard.h"
 #include "runtime/simd.h"
 
 using namespace simd;
 
 namespace {
 
-// Mirrors `_Call` in norm.py.
+// Mirrors `_Call` in bindings.py.
 struct Call {
   const void *x, *other;  // `other` is the residual or the incoming gradient, shaped as the result
   void* out;
-  const float *moments, *weight, *bias, *pull;
+  const float *moments, *weight, *bias, *feedback;
   int64_t samples, rows, width, channels, upscale, dtype, silu, threads;
   double eps, slope;
 };
@@ -38,11 +41,10 @@ struct Chunks {
   template <class Body> void each(Body body) const {
     with_dtype(call.dtype, [&](auto element) {
       bool large = call.samples * call.rows * call.channels > 1 << 15;
-#pragma omp parallel for schedule(static) num_threads(call.threads) if (large)
-      for (int64_t task = 0; task < call.samples * count; ++task) {
+      parallel_for(call.samples * count, large ? call.threads : 1, [&](int64_t task) {
         int64_t sample = task / count, begin = sample * call.rows + task % count * length;
         body(element, task, sample, begin, begin + rows(task % count));
-      }
+      });
     });
   }
 };
@@ -144,9 +146,7 @@ template <class Merge> void reduce(const Chunks& chunks, const float* parts, dou
   }
 }
 
-}  // namespace
-
-FASTVP_EXPORT void norm_moments(const Call& call) {
+void moments(const Call& call) {
   const Chunks chunks(call);
   std::vector<float> parts = chunks.partials();
   chunks.each([&](auto element, int64_t task, int64_t, int64_t begin, int64_t end) {
@@ -166,7 +166,7 @@ FASTVP_EXPORT void norm_moments(const Call& call) {
   reduce(chunks, parts.data(), 1.0 / call.rows, merge);
 }
 
-FASTVP_EXPORT void norm_forward(const Call& call) {
+void forward(const Call& call) {
   Chunks(call).each([&](auto element, int64_t, int64_t sample, int64_t begin, int64_t end) {
     using T = decltype(element);
     auto x = static_cast<const T*>(call.x), residual = static_cast<const T*>(call.other);
@@ -180,7 +180,7 @@ FASTVP_EXPORT void norm_forward(const Call& call) {
   });
 }
 
-FASTVP_EXPORT void norm_sums(const Call& call) {
+void sums(const Call& call) {
   const Chunks chunks(call);
   std::vector<float> parts = chunks.partials();
   chunks.each([&](auto element, int64_t task, int64_t sample, int64_t begin, int64_t end) {
@@ -202,20 +202,35 @@ FASTVP_EXPORT void norm_sums(const Call& call) {
   });
 }
 
-FASTVP_EXPORT void norm_backward(const Call& call) {
+void backward(const Call& call) {
   Chunks(call).each([&](auto element, int64_t, int64_t sample, int64_t begin, int64_t end) {
     using T = decltype(element);
     auto x = static_cast<const T*>(call.x), grad = static_cast<const T*>(call.other);
     auto out = static_cast<T*>(call.out);
-    const float *plain = call.pull + sample * call.channels, *weighted = plain + call.samples * call.channels;
+    const float *plain = call.feedback + sample * call.channels, *weighted = plain + call.samples * call.channels;
     const float share = 1.0 / call.rows;
     std::vector<float> scratch;
     const Layer layer(call, sample, scratch);
     walk(call, begin, end, [=](int64_t from, int64_t to, int64_t c, int n) __attribute__((always_inline)) {
       vec unit = layer.standardise(load(x + from, n), c, n);
       vec g = layer.back(load(grad + to, n), layer.affine(unit, c, n)) * load(layer.weight + c, n);
-      vec pull = (load(plain + c, n) + load(weighted + c, n) * unit) * share;
-      store(out + from, (g - pull) * load(layer.rstd + c, n), n);
+      vec feedback = (load(plain + c, n) + load(weighted + c, n) * unit) * share;
+      store(out + from, (g - feedback) * load(layer.rstd + c, n), n);
     });
   });
+}
+
+}  // namespace
+
+FASTVP_EXPORT int norm_moments(const Call& call) {
+  return guarded([&] { moments(call); });
+}
+FASTVP_EXPORT int norm_forward(const Call& call) {
+  return guarded([&] { forward(call); });
+}
+FASTVP_EXPORT int norm_sums(const Call& call) {
+  return guarded([&] { sums(call); });
+}
+FASTVP_EXPORT int norm_backward(const Call& call) {
+  return guarded([&] { backward(call); });
 }

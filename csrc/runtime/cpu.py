@@ -64,6 +64,15 @@ def library(name: str) -> ctypes.CDLL:
     return loaded
 
 
+def call(name: str, function: str, *args: object) -> None:
+    """Call a function of a library, and raise what its status stands for. See `guard.h`."""
+    status = getattr(library(name), function)(*args)
+    if status == 1:
+        raise MemoryError(f"out of memory in {function}, of fastvp's {name} library")
+    if status:
+        raise RuntimeError(f"{function}, of fastvp's {name} library, failed")
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

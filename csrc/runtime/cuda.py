@@ -9,13 +9,14 @@ import functools
 import importlib
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from fastvp.csrc.runtime import toolchain
 from fastvp.csrc.runtime.toolchain import BuildError
+from fastvp.runtime.torch_private import current_stream
 
 
 class Kernel(NamedTuple):
@@ -24,12 +25,6 @@ class Kernel(NamedTuple):
     name: str
     file: str
     source: str
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    threads: int
 
 
 class Resources(NamedTuple):
@@ -108,10 +103,6 @@ def _architecture(device: int) -> int:
     return 10 * major + minor
 
 
-def _stream(device: int) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
-
-
 @functools.cache
 def _context(device: int) -> Any:
     driver = _binding("driver")
@@ -152,29 +143,44 @@ def unavailable(device: int) -> str | None:
     return None
 
 
-def _run(launch: Launch, device: torch.device, argument: array.array) -> None:
-    function = _function(launch.kernel, device.index)
-    pointers = array.array("Q", [argument.buffer_info()[0]])
-    with _driver(device.index) as driver:
-        grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
-        stream = driver.CUstream(_stream(device.index))
-        _checked(driver.cuLaunchKernel(function, *grid, *block, 0, stream, pointers.buffer_info()[0], 0))
+class CudaLaunch(NamedTuple):
+    """A `fastvp.runtime.launches.Launch`. The kernel takes one structure, with 8 bytes for each of `args`."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    device: int
+    args: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return f"cuda.{self.kernel.name}"
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return (self.blocks,)
+
+    @property
+    def binary(self) -> str:
+        return self.kernel.source
+
+    def compile(self) -> None:
+        _function(self.kernel, self.device)
+
+    def starter(self) -> Callable[[Sequence[Any]], None]:
+        function, device = _function(self.kernel, self.device), self.device
+        shape = self.blocks, 1, 1, self.threads, 1, 1
+
+        def start(args: Sequence[Any]) -> None:
+            structure = packed(args)
+            pointers = array.array("Q", [structure.buffer_info()[0]])
+            with _driver(device) as driver:
+                stream = driver.CUstream(current_stream(device))
+                _checked(driver.cuLaunchKernel(function, *shape, 0, stream, pointers.buffer_info()[0], 0))
+
+        return start
 
 
-Launcher = Callable[[Launch, torch.device, array.array], None]
-_launchers: list[Launcher] = [_run]
-
-
-def run(launch: Launch, device: torch.device, argument: array.array) -> None:
-    """Queue a kernel on the device's current stream. Its one argument is a structure with these bytes."""
-    _launchers[-1](launch, device, argument)
-
-
-@contextlib.contextmanager
-def intercept(launcher: Launcher) -> Iterator[None]:
-    """Hand every launch to `launcher` instead of running it, so that it can be compiled without a GPU."""
-    _launchers.append(launcher)
-    try:
-        yield
-    finally:
-        _launchers.pop()
+def packed(args: Sequence[Any]) -> array.array:
+    """The bytes of a launch's structure: integers, and the addresses of tensors."""
+    return array.array("q", [x.data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in args])

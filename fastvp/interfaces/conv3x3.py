@@ -1,18 +1,11 @@
-"""What the narrow 3x3 convolution takes, in Triton (`kernels/conv.py`), C++ (`csrc/conv.py`) and PyTorch.
-
-Each of the three offers the same functions, over stacks of images of shape (N, C, H, W):
-
-    empty(shape, like)   a tensor of shape (..., C, H, W) in the layout that it works in
-    conform(x)           x, copied only if its strides can't be used
-    conv(x, weight, out, geometry, transposed, epilogue)
-    weight_grad(x, grad, geometry, with_bias)
+"""What the narrow 3x3 convolution takes and offers, in Triton, C++ and PyTorch.
 
 Weights have shape (C_out, C_in, frames, 3, 3) in both directions.
 """
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -109,3 +102,29 @@ class Epilogue(NamedTuple):
             sums /= out.numel() // out.shape[1]
             sums[1].addcmul_(sums[0], sums[0], value=-1).clamp_(min=0)
         return sums.to(torch.float32)
+
+
+class ConvPath(Protocol):
+    """The convolution, over stacks of images of shape (N, C, H, W)."""
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """A tensor of shape (..., C, H, W) in the layout that this path works in."""
+
+    def conform(self, x: Tensor) -> Tensor:
+        """x, copied only if its strides can't be used."""
+
+    def conv(
+        self,
+        x: Operand,
+        weight: Tensor,
+        out: Tensor,
+        geometry: Geometry,
+        transposed: bool,
+        epilogue: Epilogue,
+    ) -> Tensor | None:
+        """Fill `out`. Returns the sums that the epilogue asks for."""
+
+    def weight_grad(
+        self, x: Operand, grad: Operand, geometry: Geometry, with_bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The float32 gradients of the weight and the bias."""

@@ -23,7 +23,7 @@ class Norm(NamedTuple):
         return samples, height * self.upscale, width * self.upscale, channels // self.upscale**2
 
 
-class Passes(Protocol):
+class NormPath(Protocol):
     """Over a contiguous, non-empty x of shape (S, H, W, C). Reductions are over H and W, and give (2, S, C).
 
     Below, u is the standardised x and g is the gradient in front of the activation.
@@ -38,5 +38,8 @@ class Passes(Protocol):
     def sums(self, x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
         """The sums of g and of g * u."""
 
-    def backward(self, x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
-        """x's gradient: `(g * weight - (pull[0] + pull[1] * u) / (H * W)) / sqrt(var + eps)`."""
+    def backward(self, x: Tensor, norm: Norm, grad: Tensor, feedback: Tensor) -> Tensor:
+        """x's gradient: `(g * weight - (feedback[0] + feedback[1] * u) / (H * W)) / sqrt(var + eps)`.
+
+        `feedback` is what reaches x through the mean and the variance: `sums` times the weight, pooled as they were.
+        """

@@ -1,6 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
 """One softmax over each whole matrix, written as the operand of a tensor-core product.
 
+Tile: 32 x 128 logits. One launch loops over a few tiles for a running maximum and sum, a second merges those in
+order, and a third writes the weights: a matrix is too large for one program, and atomics would vary the bits.
+
 The weights are temporaries. Their matrices are padded with zeros to multiples of 16, so that products load
 them in vectors at any size, and in float16 they are scaled up, since they average 1 / N^2.
 """
@@ -36,7 +39,7 @@ def _load_logits(x, x_r, x_c, tile, R, N, BR: tl.constexpr, BN: tl.constexpr):
     return logits.to(tl.float32), rows, columns
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "parts"])
 def _statistics_kernel(x, x_b, x_t, x_r, x_c, out, T, R, N, parts, BR: tl.constexpr, BN: tl.constexpr):
     matrix, part = split(tl.program_id(0), parts)
     batch, frame = split(matrix, T)
@@ -53,7 +56,7 @@ def _statistics_kernel(x, x_b, x_t, x_r, x_c, out, T, R, N, parts, BR: tl.conste
     tl.store(out + 1, total)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "parts"])
 def _merge_kernel(x, out, parts, MOST: tl.constexpr):
     matrix = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, MOST)
@@ -64,7 +67,7 @@ def _merge_kernel(x, out, parts, MOST: tl.constexpr):
     tl.store(out + 2 * matrix + 1, tl.sum(tl.load(x + 1, part < parts, 0.0) * tl.exp(peaks - peak)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "parts"])
 def _weights_kernel(
     x, x_b, x_t, x_r, x_c, divisor, d_b, d_t, d_c, statistics, out, T, R, N,
     SCALE: tl.constexpr, BR: tl.constexpr, BN: tl.constexpr,
@@ -101,11 +104,10 @@ def softmax(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     batch, frames, rows, columns = logits.shape
     parts = min(cdiv(_tiles(logits), _TILES_A_PART), _MOST_PARTS)
     statistics = logits.new_empty((batch, frames, 2), dtype=torch.float32)
-    partial = statistics if parts == 1 else statistics.new_empty((batch, frames, parts, 2))
+    partial = statistics.new_empty((batch, frames, parts, 2))
     launch(
         _statistics_kernel, (batch * frames * parts,),
         *strided(logits), partial, frames, rows, columns, parts, BR=_ROWS, BN=_COLUMNS,
     )  # fmt: skip
-    if parts > 1:
-        launch(_merge_kernel, (batch * frames,), partial, statistics, parts, MOST=_MOST_PARTS)
+    launch(_merge_kernel, (batch * frames,), partial, statistics, parts, MOST=_MOST_PARTS)
     return weights(logits, statistics, dtype), statistics

@@ -1,9 +1,12 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The steps of composition in Triton. `fastvp.ops.chain_steps` defines them, in PyTorch.
+"""The steps of composition in Triton. `fastvp.interfaces.composition.CompositionPath` says what each computes.
 
-Every `weights` argument comes from `fastvp.kernels.softmax`, or is the transpose of one that does.
+Tile: a square of the result, with a loop over the inner axis, as in any matrix product. Division by the mass,
+the next frame's source and the softmax's derivative are applied before the store, so that no N x N float32
+matrix is ever written. Every `weights` argument comes from `softmax.py`, or is the transpose of one that does.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastvp.interfaces.composition import Pair
 from fastvp.kernels.composition.softmax import padded, scale, softmax, weights
 from fastvp.kernels.launch import launch
 from fastvp.kernels.matrix import (
     alignment,
     cdiv,
+    dot,
     load_tile,
     load_vector,
     matrix_at,
@@ -25,26 +30,8 @@ from fastvp.kernels.matrix import (
     strided,
 )
 
-__all__ = ["dots", "logit_gradient", "past_gradient", "product", "softmax", "weights"]
 
-Pair = tuple[Tensor, Tensor]
-
-_ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of the largest cards
-
-
-def _tiling(weights: Tensor, matrices: int, rows: int, columns: int) -> dict[str, Any]:
-    """Large tiles where they still fill the card. Three stages of them take 96 KB of shared memory."""
-    mode = precision(weights)
-    plain = weights.dtype == torch.float32 and mode == "ieee"  # no tensor cores
-    large = min(rows, columns) > 64 and matrices * cdiv(rows, 128) * cdiv(columns, 128) >= _ENOUGH_PROGRAMS
-    side, depth = 128 if large else 64, 16 if plain else 128 // weights.element_size()
-    tiling = {"BM": side, "BN": side, "BK": depth, "PRECISION": mode, "num_stages": 3}
-    if not columns:  # only a vector: many short programs
-        tiling |= {"BM": 32, "BK": 128}
-    return tiling | {"num_warps": 8 if large else 4}
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["T", "column_tiles"])
 def _product_kernel(
     w, w_b, w_t, w_m, w_k,
     x, x_b, x_t, x_k, x_n, out, o_b, o_t, o_m, o_n,
@@ -81,7 +68,7 @@ def _product_kernel(
                     matrix_at(w, w_b, w_t, batch, t), w_m, w_k, rows, inner, padded(M), padded(K)
                 )
                 right = load_tile(matrix_at(x, x_b, x_t, batch, t), x_k, x_n, inner, columns, K, N)
-                sums = tl.dot(left, right, sums, input_precision=PRECISION)
+                sums = dot(left, right, sums, PRECISION)
             if divisor is not None:
                 sums *= (UNSCALE / load_vector(divisor, d_b, d_t, d_m, batch, frame, rows, M, 1.0))[:, None]
             else:
@@ -102,32 +89,7 @@ def _step(step, frame, summed, depth, BK: tl.constexpr):
     return frame, step * BK + tl.arange(0, BK)
 
 
-def product(
-    weights: Tensor,
-    matrix: Pair | None = None,
-    vector: Pair | None = None,
-    *,
-    divisor: Tensor | None = None,
-    add: Tensor | None = None,
-    keep: Tensor | None = None,
-    base: float = 0.0,
-) -> None:
-    batch, given, rows, inner = weights.shape
-    (x, out), (v, v_out) = matrix or (None, None), vector or (None, None)
-    frames = next(result.shape[1] for result in (out, v_out) if result is not None)
-    columns = 0 if x is None else x.shape[3]
-    tiling = _tiling(weights, batch * frames, rows, columns)
-    column_tiles = cdiv(columns, tiling["BN"]) + (v is not None)
-    launch(
-        _product_kernel, (batch * frames * cdiv(rows, tiling["BM"]) * column_tiles,),
-        *strided(weights), *strided(x), *strided(out), *strided(v, 3), *strided(v_out, 3),
-        *strided(divisor, 3), *strided(add), *strided(keep, 3),
-        frames, given if frames == 1 else 1, rows, inner, columns, column_tiles, base,
-        UNSCALE=1 / scale(weights.dtype), **tiling,
-    )  # fmt: skip
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["T", "column_tiles"])
 def _dots_kernel(
     a, a_b, a_t, a_m, a_n, b, b_b, b_t, b_m, b_n, out, T, M, N, BM: tl.constexpr, BN: tl.constexpr
 ):
@@ -143,17 +105,7 @@ def _dots_kernel(
     tl.store(out + matrix.to(tl.int64) * M + rows, tl.sum(terms, 1), rows < M)
 
 
-def dots(a: Tensor, b: Tensor) -> Tensor:
-    batch, frames, rows, columns = a.shape
-    out = a.new_empty((batch, frames, rows), dtype=torch.float32)
-    launch(
-        _dots_kernel, (batch * frames * cdiv(rows, 16),),
-        *strided(a), *strided(b), out, frames, rows, columns, BM=16, BN=256,
-    )  # fmt: skip
-    return out
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["T", "column_tiles"])
 def _logit_gradient_kernel(
     w, w_b, w_t, w_m, a, a_b, a_t, a_m, a_k, b, b_b, b_t, b_n, b_k,
     u, u_b, u_t, u_m, v, v_b, v_t, v_n, shift, s_b, s_t, s_n, out, T, N, K,
@@ -170,7 +122,7 @@ def _logit_gradient_kernel(
     for start in range(0, K, BK):
         inner = start + tl.arange(0, BK)
         left = load_tile(a, a_m, a_k, rows, inner, size, K)
-        sums = tl.dot(left, load_tile(b, b_k, b_n, inner, columns, K, size), sums, input_precision=PRECISION)
+        sums = dot(left, load_tile(b, b_k, b_n, inner, columns, K, size), sums, PRECISION)
     w = matrix_at(w, w_b, w_t, batch, frame)
     out += matrix.to(tl.int64) * size * size
     by_row = load_vector(u, u_b, u_t, u_m, batch, frame, rows, N, 0.0)
@@ -185,18 +137,83 @@ def _logit_gradient_kernel(
         store_tile(out, size, 1, rows, part, size, size, values)
 
 
-def logit_gradient(weights: Tensor, matrices: Pair, vectors: Pair, shift: Tensor, out: Tensor) -> None:
-    (a, b), (u, v) = matrices, vectors
-    batch, frames, patches, channels = a.shape
-    tiling = _tiling(weights, batch * frames, patches, patches)
-    launch(
-        _logit_gradient_kernel, (batch * frames * cdiv(patches, tiling["BM"]) * cdiv(patches, tiling["BN"]),),
-        *strided(weights)[:4], *strided(a), *strided(b), *strided(u), *strided(v), *strided(shift),
-        out, frames, patches, channels,
-        UNSCALE=1 / scale(weights.dtype), ALIGN=alignment(patches), **tiling,
-    )  # fmt: skip
+@dataclass(frozen=True)
+class Tiles:
+    """A `CompositionPath`. Three stages of 128x128 tiles take 96 KB of shared memory.
+
+    Attributes:
+        wide_from: Sources with this many channels get 128x128 tiles, and others 64x64.
+        stages: Of the loop's pipeline.
+    """
+
+    wide_from: int = 256
+    stages: int = 3
+
+    softmax = staticmethod(softmax)
+    weights = staticmethod(weights)
+
+    def _settings(self, weights: Tensor, channels: int) -> dict[str, Any]:
+        mode, large = precision(weights), channels >= self.wide_from
+        plain = weights.dtype == torch.float32 and mode == "ieee"  # no tensor cores
+        side, depth = 128 if large else 64, 16 if plain else 128 // weights.element_size()
+        tiling = {"BM": side, "BN": side, "BK": depth, "PRECISION": mode, "num_stages": self.stages}
+        if not channels:  # only a vector: many short programs
+            tiling |= {"BM": 32, "BK": 128}
+        return tiling | {"num_warps": 8 if large else 4}
+
+    def product(
+        self,
+        weights: Tensor,
+        matrix: Pair | None = None,
+        vector: Pair | None = None,
+        *,
+        divisor: Tensor | None = None,
+        add: Tensor | None = None,
+        keep: Tensor | None = None,
+        base: float = 0.0,
+    ) -> None:
+        batch, given, rows, inner = weights.shape
+        (x, out), (v, v_out) = matrix or (None, None), vector or (None, None)
+        frames = next(result.shape[1] for result in (out, v_out) if result is not None)
+        columns = 0 if x is None else x.shape[3]
+        tiling = self._settings(weights, columns)
+        column_tiles = cdiv(columns, tiling["BN"]) + (v is not None)
+        launch(
+            _product_kernel, (batch * frames * cdiv(rows, tiling["BM"]) * column_tiles,),
+            *strided(weights), *strided(x), *strided(out), *strided(v, 3), *strided(v_out, 3),
+            *strided(divisor, 3), *strided(add), *strided(keep, 3),
+            frames, given if frames == 1 else 1, rows, inner, columns, column_tiles, base,
+            UNSCALE=1 / scale(weights.dtype), **tiling,
+        )  # fmt: skip
+
+    def dots(self, a: Tensor, b: Tensor) -> Tensor:
+        batch, frames, rows, columns = a.shape
+        out = a.new_empty((batch, frames, rows), dtype=torch.float32)
+        launch(
+            _dots_kernel, (batch * frames * cdiv(rows, 16),),
+            *strided(a), *strided(b), out, frames, rows, columns, BM=16, BN=256,
+        )  # fmt: skip
+        return out
+
+    def logit_gradient(
+        self, weights: Tensor, matrices: Pair, vectors: Pair, shift: Tensor, out: Tensor
+    ) -> None:
+        (a, b), (u, v) = matrices, vectors
+        batch, frames, patches, channels = a.shape
+        tiling = self._settings(weights, channels or 1)
+        launch(
+            _logit_gradient_kernel, (batch * frames * cdiv(patches, tiling["BM"]) * cdiv(patches, tiling["BN"]),),
+            *strided(weights)[:4], *strided(a), *strided(b), *strided(u), *strided(v), *strided(shift),
+            out, frames, patches, channels,
+            UNSCALE=1 / scale(weights.dtype), ALIGN=alignment(patches), **tiling,
+        )  # fmt: skip
+
+    def past_gradient(self, weights: Tensor, matrices: Pair, vectors: Pair, moved: Pair, out: Tensor) -> None:
+        terms = self.dots(matrices[0], moved[0]).addcmul_(vectors[0], moved[1])
+        self.logit_gradient(weights, matrices, vectors, terms.copy_(terms.sum(2, keepdim=True)), out)
 
 
-def past_gradient(weights: Tensor, matrices: Pair, vectors: Pair, moved: Pair, out: Tensor) -> None:
-    terms = dots(matrices[0], moved[0]).addcmul_(vectors[0], moved[1])
-    logit_gradient(weights, matrices, vectors, terms.copy_(terms.sum(2, keepdim=True)), out)
+def candidates(architecture: int) -> tuple[Tiles, ...]:
+    """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
+    deeper = [Tiles(stages=4)] if architecture in (80, 90, 100) else []  # the others have 99 KB
+    return Tiles(), Tiles(wide_from=2**31), *deeper, Tiles(wide_from=2**31, stages=1)

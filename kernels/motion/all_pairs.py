@@ -1,5 +1,13 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Motion matrices. Features are (batch, frame, patch, channel), and a tile holds all the channels."""
+"""All-pairs motion matrices. Features are (batch, frame, patch, channel).
+
+Tile: a few dozen patches by all the channels, so that a patch's length is summed where it is multiplied.
+Forward holds a tile of the earlier frame and loops over tiles of the later one. Backward gives each tile of
+patches to one program, which loops over its row and its column of the matrices' gradient, and so needs no
+atomics.
+"""
+
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -7,7 +15,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fastvp.kernels.launch import launch
-from fastvp.kernels.matrix import alignment, cdiv, load_tile, matrix_at, precision, split, store_tile, strided
+from fastvp.kernels.matrix import (
+    alignment,
+    cdiv,
+    dot,
+    load_tile,
+    matrix_at,
+    precision,
+    split,
+    store_tile,
+    strided,
+)
 
 _PROGRAMS = 2048  # several waves on the largest cards
 _LONGEST_SPAN = 8
@@ -18,10 +36,10 @@ def _width(features: Tensor) -> int:
     return max(1 << (features.shape[3] - 1).bit_length(), 16)
 
 
-def _side(features: Tensor) -> int:
+def _side(features: Tensor, most: int) -> int:
     """The patches of a tile: fewer when they are wide, or have no tensor cores to go to."""
     plain = features.dtype == torch.float32 and precision(features) == "ieee"
-    return max(min((2048 if plain else 8192) // (_width(features) * features.element_size() // 2), 64), 16)
+    return max(min((2048 if plain else 8192) // (_width(features) * features.element_size() // 2), most), 16)
 
 
 @triton.jit
@@ -30,7 +48,7 @@ def _lengths(patches, AXIS: tl.constexpr):
     return tl.sqrt(tl.sum(wide * wide, AXIS))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "span"])
 def _similarities_kernel(
     a, a_b, a_t, a_p, a_c, b, b_b, b_t, b_p, b_c, out, T, R, N, C, span,
     EPS: tl.constexpr, ALIGN: tl.constexpr,
@@ -46,27 +64,13 @@ def _similarities_kernel(
     by_row = 1.0 / (_lengths(earlier, 1) + EPS)
     b = matrix_at(b, b_b, b_t, batch, frame)
     out += matrix.to(tl.int64) * R * size
+    span = span // BN * BN
     for start in range(strip * span, tl.minimum((strip + 1) * span, N), BN):
         columns = start + tl.arange(0, BN)
         later = load_tile(b, b_c, b_p, channels, columns, C, size)
         by_column = 1.0 / (_lengths(later, 0) + EPS)
-        cosines = tl.dot(earlier, later, input_precision=PRECISION) * by_row[:, None] * by_column[None, :]
+        cosines = dot(earlier, later, None, PRECISION) * by_row[:, None] * by_column[None, :]
         store_tile(out, size, 1, rows, columns, R, size, cosines)
-
-
-def similarities(earlier: Tensor, later: Tensor, out: Tensor, eps: float) -> None:
-    """Fill the contiguous `out` with the cosine of each patch of `earlier` with each patch of `later`."""
-    batch, frames, rows, columns = out.shape
-    side = _side(earlier)
-    height = 2 * side if side == 64 and earlier.element_size() == 2 else side
-    strips = batch * frames * cdiv(rows, height)
-    span = side * max(min(strips * cdiv(columns, side) // _PROGRAMS, _LONGEST_SPAN), 1)
-    launch(
-        _similarities_kernel, (strips * cdiv(columns, span),),
-        *strided(earlier), *strided(later), out, frames, rows, columns, earlier.shape[3], span,
-        EPS=eps, ALIGN=alignment(columns), BM=height, BN=side, BC=_width(earlier),
-        PRECISION=precision(earlier), num_stages=3,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -79,7 +83,7 @@ def _patches(x, x_b, x_t, x_p, x_c, T, N, C, BM: tl.constexpr, BC: tl.constexpr)
     return patches.to(tl.float32), batch, frame, rows, channels
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "span"])
 def _unit_kernel(x, x_b, x_t, x_p, x_c, out, T, N, C, EPS: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
     patches, batch, frame, rows, channels = _patches(x, x_b, x_t, x_p, x_c, T, N, C, BM, BC)
     out += (batch.to(tl.int64) * T + frame) * N * BC
@@ -87,17 +91,17 @@ def _unit_kernel(x, x_b, x_t, x_p, x_c, out, T, N, C, EPS: tl.constexpr, BM: tl.
 
 
 @triton.jit
-def _pull(sums, g, g_row, g_inner, unit, rows, channels, N, BK: tl.constexpr, PRECISION: tl.constexpr):
+def _add_product(sums, g, g_row, g_inner, unit, rows, channels, N, BK: tl.constexpr, PRECISION: tl.constexpr):
     """Add the product of some rows of a matrix's gradient with the unit vectors of a frame."""
     for start in range(0, N, BK):
         inner = start + tl.arange(0, BK)
         left = load_tile(g, g_row, g_inner, rows, inner, N, N)
         right = load_tile(unit, sums.shape[1], 1, inner, channels, N, sums.shape[1])
-        sums = tl.dot(left, right, sums, input_precision=PRECISION)
+        sums = dot(left, right, sums, PRECISION)
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "R", "span"])
 def _gradient_kernel(
     g, g_b, g_t, g_p, g_q, x, x_b, x_t, x_p, x_c, out, o_b, o_t, o_p, o_c, unit, T, N, C,
     EPS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, BC: tl.constexpr, PRECISION: tl.constexpr,
@@ -108,10 +112,14 @@ def _gradient_kernel(
     sums = tl.zeros((BM, BC), tl.float32)
     if frame + 1 < T:
         after = matrix_at(g, g_b, g_t, batch, frame)
-        sums = _pull(sums, after, g_p, g_q, unit + (image + 1) * N * BC, rows, channels, N, BK, PRECISION)
+        sums = _add_product(
+            sums, after, g_p, g_q, unit + (image + 1) * N * BC, rows, channels, N, BK, PRECISION
+        )
     if frame > 0:
         before = matrix_at(g, g_b, g_t, batch, frame - 1)
-        sums = _pull(sums, before, g_q, g_p, unit + (image - 1) * N * BC, rows, channels, N, BK, PRECISION)
+        sums = _add_product(
+            sums, before, g_q, g_p, unit + (image - 1) * N * BC, rows, channels, N, BK, PRECISION
+        )
     length = _lengths(patches, 1)
     inverse = 1.0 / (length + EPS)
     along = tl.sum(sums * patches, 1) * inverse / tl.where(length > 0, length, 1.0)
@@ -119,18 +127,45 @@ def _gradient_kernel(
     store_tile(matrix_at(out, o_b, o_t, batch, frame), o_p, o_c, rows, channels, N, C, result)
 
 
-def gradient(grad: Tensor, features: Tensor, out: Tensor, eps: float) -> None:
-    """Fill `out` with the gradient of `features`, given that of their motion matrices."""
-    batch, frames, patches, channels = features.shape
-    side, width = _side(features), _width(features)
-    grid = (batch * frames * cdiv(patches, side),)
-    unit = features.new_empty((batch, frames, patches, width))
-    launch(
-        _unit_kernel, grid, *strided(features), unit, frames, patches, channels, EPS=eps, BM=side, BC=width
-    )
-    launch(
-        _gradient_kernel, grid,
-        *strided(grad), *strided(features), *strided(out), unit, frames, patches, channels,
-        EPS=eps, BM=side, BK=side if features.element_size() == 2 else 16, BC=width,
-        PRECISION=precision(features), num_stages=3,
-    )  # fmt: skip
+@dataclass(frozen=True)
+class Tiles:
+    """A `MotionPath` whose tiles have at most this many patches."""
+
+    patches: int = 64
+    stages: int = 3
+
+    def similarities(self, earlier: Tensor, later: Tensor, out: Tensor, eps: float) -> None:
+        batch, frames, rows, columns = out.shape
+        side = _side(earlier, self.patches)
+        height = 2 * side if side == 64 and earlier.element_size() == 2 else side
+        strips = batch * frames * cdiv(rows, height)
+        span = side * max(min(strips * cdiv(columns, side) // _PROGRAMS, _LONGEST_SPAN), 1)
+        launch(
+            _similarities_kernel, (strips * cdiv(columns, span),),
+            *strided(earlier), *strided(later), out, frames, rows, columns, earlier.shape[3], span,
+            EPS=eps, ALIGN=alignment(columns), BM=height, BN=side, BC=_width(earlier),
+            PRECISION=precision(earlier), num_stages=self.stages,
+        )  # fmt: skip
+
+    def matrices(self, patches: Tensor, out: Tensor, eps: float) -> None:
+        self.similarities(patches[:, :-1], patches[:, 1:], out, eps)
+
+    def gradient(self, grad: Tensor, patches: Tensor, out: Tensor, eps: float) -> None:
+        batch, frames, count, channels = patches.shape
+        side, width = _side(patches, self.patches), _width(patches)
+        grid = (batch * frames * cdiv(count, side),)
+        unit = patches.new_empty((batch, frames, count, width))
+        launch(
+            _unit_kernel, grid, *strided(patches), unit, frames, count, channels, EPS=eps, BM=side, BC=width
+        )
+        launch(
+            _gradient_kernel, grid,
+            *strided(grad), *strided(patches), *strided(out), unit, frames, count, channels,
+            EPS=eps, BM=side, BK=side if patches.element_size() == 2 else 16, BC=width,
+            PRECISION=precision(patches), num_stages=self.stages,
+        )  # fmt: skip
+
+
+def candidates(architecture: int) -> tuple[Tiles, ...]:
+    """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
+    return Tiles(), Tiles(32, 3), Tiles(64, 1)

@@ -1,10 +1,13 @@
-"""The passes of a fused norm in Triton. `fastvp.ops.norm_passes.Passes` says what each computes.
+"""The passes of a fused norm in Triton. `fastvp.interfaces.norm.NormPath` says what each computes.
 
-A program owns a block of channels and a chunk of one sample's rows. The two reductions write one partial
-result a chunk, and a second launch merges those in a fixed order.
+Tile: up to 128 channels by as many rows as make `Tiles.elements`, so that a row's loads are whole and the
+norm's parameters load once. The two elementwise passes take one tile a program. The two reductions loop over
+a chunk of one sample's rows, write one partial result a chunk, and a second launch merges those in a fixed
+order, which needs no atomics and gives the same bits on every run.
 """
 # mypy: disable-error-code="no-untyped-def"
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,9 +18,10 @@ from torch import Tensor
 from fastvp.interfaces.norm import Norm
 from fastvp.kernels.launch import launch
 
-_TILE = 4096  # elements that a program holds at once
 _PROGRAMS = 1024  # that a reduction aims for
 _MERGED = 8  # channels a program of the second launch
+_MOST_CHUNKS = 512
+_SIZES = ["rows", "length", "width"]  # not compiled in, so that a new frame size or batch compiles nothing
 
 
 @triton.jit
@@ -84,7 +88,7 @@ def _pool(count, mean, squares):
     return pooled, tl.sum(squares + count * step * step, 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _moments_kernel(x, parts, rows, length, C: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr):
     task, _, begin, end, c = _place(rows, length, C, BLOCK_C)
     count = tl.zeros((BLOCK_R, 1), tl.float32)
@@ -102,7 +106,7 @@ def _moments_kernel(x, parts, rows, length, C: tl.constexpr, BLOCK_R: tl.constex
     tl.store(parts + (2 * task + 1) * C + c, total, c < C)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _merge_kernel(
     parts, firsts, seconds, rows, length,
     C: tl.constexpr, MOMENTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -123,7 +127,7 @@ def _merge_kernel(
     tl.store(seconds + sample * C + c, second, c < C)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _forward_kernel(
     x, residual, out, means, variances, weights, biases, eps, slope, rows, width,
     C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -138,7 +142,7 @@ def _forward_kernel(
     tl.store(out + target, y, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _sums_kernel(
     x, grad, parts, length, means, variances, weights, biases, eps, slope, rows, width,
     C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -156,7 +160,7 @@ def _sums_kernel(
     tl.store(parts + (2 * task + 1) * C + c, tl.sum(weighted, 0), c < C)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _backward_kernel(
     x, grad, out, plains, weighteds, means, variances, weights, biases, eps, slope, rows, width,
     C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -169,20 +173,19 @@ def _backward_kernel(
     tl.store(out + source, (g * weight - (plain + weighted * unit) * (1.0 / rows)) * rstd, mask)
 
 
-class _Plan:
+class _Grid:
     """The tiles, chunks and grids for one shape. They do not depend on the card, so nor do the bits."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, tiles: "Tiles") -> None:
         self.x = x
         self.samples, height, self.width, self.channels = x.shape
         self.rows = height * self.width
         block = min(triton.next_power_of_2(self.channels), 64 if self.channels % 128 else 128)
-        self.tile = _TILE // block
+        self.tile = tiles.elements // block
         self.columns = self.samples * triton.cdiv(self.channels, block)
-        self.meta = {"C": self.channels, "BLOCK_R": self.tile, "BLOCK_C": block, "num_warps": 8}
-        tiles = triton.cdiv(self.rows, self.tile)
-        wanted = min(triton.cdiv(_PROGRAMS, self.columns), _TILE // _MERGED)
-        self.length = triton.cdiv(tiles, wanted) * self.tile
+        self.meta = {"C": self.channels, "BLOCK_R": self.tile, "BLOCK_C": block, "num_warps": tiles.warps}
+        wanted = min(triton.cdiv(_PROGRAMS, self.columns), _MOST_CHUNKS)
+        self.length = triton.cdiv(triton.cdiv(self.rows, self.tile), wanted) * self.tile
         self.chunks = triton.cdiv(self.rows, self.length)
 
     def run(self, kernel: Any, length: int, norm: Norm, *args: Any) -> None:
@@ -198,33 +201,41 @@ class _Plan:
     def merge(self, parts: Tensor, moments: bool) -> Tensor:
         out = parts.new_empty((2, self.samples, self.channels))
         grid = (self.samples * triton.cdiv(self.channels, _MERGED),)
-        chunks = max(triton.next_power_of_2(self.chunks), 32)
-        meta = {"C": self.channels, "MOMENTS": moments, "CHUNKS": chunks, "BLOCK_C": _MERGED}
+        meta = {"C": self.channels, "MOMENTS": moments, "CHUNKS": _MOST_CHUNKS, "BLOCK_C": _MERGED}
         launch(_merge_kernel, grid, parts, *out, self.rows, self.length, **meta)
         return out
 
 
-def moments(x: Tensor) -> Tensor:
-    plan = _Plan(x)
-    parts = plan.parts()
-    launch(_moments_kernel, (plan.columns * plan.chunks,), x, parts, plan.rows, plan.length, **plan.meta)
-    return plan.merge(parts, moments=True)
+@dataclass(frozen=True)
+class Tiles:
+    """A `NormPath` whose programs hold `elements` values at once."""
+
+    elements: int = 4096
+    warps: int = 8
+
+    def moments(self, x: Tensor) -> Tensor:
+        grid = _Grid(x, self)
+        parts = grid.parts()
+        launch(_moments_kernel, (grid.columns * grid.chunks,), x, parts, grid.rows, grid.length, **grid.meta)
+        return grid.merge(parts, moments=True)
+
+    def forward(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+        grid, out = _Grid(x, self), x.new_empty(norm.output_shape(x))
+        grid.run(_forward_kernel, grid.tile, norm, residual, out)
+        return out
+
+    def sums(self, x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+        grid = _Grid(x, self)
+        parts = grid.parts()
+        grid.run(_sums_kernel, grid.length, norm, grad, parts, grid.length)
+        return grid.merge(parts, moments=False)
+
+    def backward(self, x: Tensor, norm: Norm, grad: Tensor, feedback: Tensor) -> Tensor:
+        grid, out = _Grid(x, self), torch.empty_like(x)
+        grid.run(_backward_kernel, grid.tile, norm, grad, out, *feedback)
+        return out
 
 
-def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-    plan, out = _Plan(x), x.new_empty(norm.output_shape(x))
-    plan.run(_forward_kernel, plan.tile, norm, residual, out)
-    return out
-
-
-def sums(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
-    plan = _Plan(x)
-    parts = plan.parts()
-    plan.run(_sums_kernel, plan.length, norm, grad, parts, plan.length)
-    return plan.merge(parts, moments=False)
-
-
-def backward(x: Tensor, norm: Norm, grad: Tensor, pull: Tensor) -> Tensor:
-    plan, out = _Plan(x), torch.empty_like(x)
-    plan.run(_backward_kernel, plan.tile, norm, grad, out, *pull)
-    return out
+def candidates(architecture: int) -> tuple[Tiles, ...]:
+    """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
+    return Tiles(), Tiles(2048, 4), Tiles(1024, 4)

@@ -15,11 +15,10 @@ os.environ.pop("TRITON_INTERPRET", None)  # read when fastvp and Triton are impo
 
 import triton
 
-from fastvp.csrc.runtime import cuda
-from fastvp.kernels.launch import intercept
 from fastvp.models.presets import PRESETS
+from fastvp.runtime.launches import intercept
 from tests.compile.collect import PRECISIONS, run_contract, run_preset
-from tests.compile.launches import CudaLaunch, TritonLaunch
+from tests.compile.launches import compilable
 
 #: The most shared memory that a block may ask for, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -39,10 +38,7 @@ def collect(presets, precisions):
                 if any(size > limit for size, limit in zip(launch.grid, GRID, strict=False)):
                     faults.append(f"{launch.name} in {preset}: the grid {launch.grid} is past CUDA's limits")
 
-            with (
-                intercept(lambda *launch, keep=keep: keep(TritonLaunch(*launch))),
-                cuda.intercept(lambda launch, *_, keep=keep: keep(CudaLaunch(launch))),
-            ):
+            with intercept(lambda launch, keep=keep: keep(compilable(launch))):
                 run_contract(precision) if preset == "contract" else run_preset(preset, precision)
     return faults
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastvp.models.presets import PRESETS, build
 from fastvp.ops.core.dispatch import Op, backend
-from fastvp.ops.core.registration import BODIES
+from fastvp.ops.core.registration import OPERATORS
 from fastvp.runs.recipes import RECIPES
 from tests.contract.harness import CASES, Target, cast, leaves, mapped
 
@@ -54,7 +54,7 @@ class RunBodies(TorchDispatchMode):
             if (key := (operator, repr(layouts))) not in self.seen:
                 self.seen.add(key)
                 with self, torch.no_grad():
-                    BODIES[operator._opname](*on_cuda(args))
+                    OPERATORS[operator._opname].run(*on_cuda(args))
         return operator(*args, **(kwargs or {}))
 
 

@@ -62,15 +62,14 @@ def _usage(cubin):
 
 
 class TritonLaunch:
-    def __init__(self, kernel, grid, args, meta):
-        self.kernel, self.grid = kernel, grid
-        self.name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}"
-        self.args, self.meta = _pointers(args), {name: _pointers(value) for name, value in meta.items()}
-        bind = kernel.device_caches[DRIVER.architecture][-1]
+    def __init__(self, launch):
+        self.kernel, self.grid, self.name = launch.kernel, launch.grid, launch.name
+        self.args, self.meta = _pointers(launch.args), launch.options
+        bind = self.kernel.device_caches[DRIVER.architecture][-1]
         bound, specialisation, options = bind(*self.args, **self.meta)
         #: Equal for launches that share a binary.
         self.key = repr((self.name, specialisation, sorted(options.items())))
-        constants = {p.name: bound[p.name] for p in kernel.params if p.is_constexpr}
+        constants = {p.name: bound[p.name] for p in self.kernel.params if p.is_constexpr}
         self.settings = " ".join(f"{name}={value}" for name, value in (constants | options).items())
 
     def compile(self, architecture):
@@ -88,9 +87,13 @@ class TritonLaunch:
 
 class CudaLaunch:
     def __init__(self, launch):
-        self.key, self.grid, self.name = launch.kernel, (launch.blocks,), f"cuda.{launch.kernel.name}"
+        self.key, self.grid, self.name = launch.kernel, launch.grid, launch.name
         groups = re.findall(r"constexpr int (.*?);", launch.kernel.source)
         self.settings = " | ".join(group.replace(" = ", "=").replace(",", "") for group in groups)
 
     def compile(self, architecture):
         return cuda.resources(self.key, architecture), set()
+
+
+def compilable(launch):
+    return CudaLaunch(launch) if isinstance(launch, cuda.CudaLaunch) else TritonLaunch(launch)

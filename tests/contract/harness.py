@@ -1,33 +1,23 @@
 """Running a case on one implementation, and judging the result."""
 
-import importlib
-import pkgutil
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-import fastvp.ops
-from fastvp.ops.core.dispatch import OPS, backend, record, state
-from tests.contract import cases
-from tests.contract.spec import Case
+from fastvp.ops.core.backends import machine
+from fastvp.ops.core.dispatch import OPS, backend, record
+from fastvp.ops.core.samples import Sample, samples
 
-
-def _modules(package):
-    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    return [importlib.import_module(module.name) for module in found]
-
-
-_modules(fastvp.ops)  # fills OPS
-CASES = {module.__name__.rpartition(".")[2]: module.CASE for module in _modules(cases)}
+CASES = samples()
 
 
 @dataclass(frozen=True)
 class Target:
     """A case on one backend and device."""
 
-    case: Case
+    case: Sample
     backend: str
     device: str
 
@@ -44,9 +34,9 @@ def targets(*extra, devices=("cpu", "cuda"), where=lambda case: True):
     """Pytest parameters: every case on each of its fast implementations, and on the `extra` backends."""
     found = []
     for name, case in CASES.items():
-        for implementation in (*OPS[case.op].predicates, *extra) if where(case) else ():
+        for implementation in (*OPS[case.op].public_names, *extra) if where(case) else ():
             for device in devices:
-                if implementation == "triton" and device == "cpu" and not state.interpreting:
+                if implementation == "triton" and device == "cpu" and not machine.interpreting:
                     continue
                 if device == "cuda" and "cpu" in devices and not torch.cuda.is_available():
                     continue

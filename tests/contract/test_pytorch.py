@@ -5,6 +5,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastvp.ops.core.registration import refuse_double_backward
 from tests.contract.harness import (
     assert_accurate,
     cast,
@@ -41,7 +42,7 @@ def test_opcheck(target):
         run(target, target.case.arguments())
     assert seen.calls or target.backend == "torch", "a kernel must run inside a registered operator"
     for operator, args in seen.calls.items():
-        has_formula = OPDEFS[operator.name()]._backward_fn is not None
+        has_formula = OPDEFS[operator.name()]._backward_fn is not refuse_double_backward
         checks = ["test_schema", "test_faketensor"]
         if has_formula:
             checks += ["test_autograd_registration", "test_aot_dispatch_dynamic"]
@@ -104,9 +105,7 @@ def test_double_backward_works_or_raises(target):
     try:
         results = penalised(target, arguments)
     except RuntimeError as error:
-        assert any(words in str(error) for words in ("no autograd formula", "twice", "double backward")), (
-            error
-        )
+        assert 'backend("reference")' in str(error)
         return
     exact = penalised(target.reference, mapped(arguments, lambda _, x: cast(x, torch.float64)))
     assert_accurate(results, penalised(target.reference, arguments), exact)

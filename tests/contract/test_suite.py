@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fastvp.ops.core import dispatch
+from fastvp.ops.core.backends import Backends, TorchBackend
+from fastvp.ops.core.samples import Sample
 from tests.contract import layouts, test_pytorch, test_values
 from tests.contract.harness import Target
-from tests.contract.spec import Case
 
 
 def unwritten_border(x):
@@ -58,13 +59,13 @@ FAULTS = {
 def test_a_planted_fault_is_found(fault, monkeypatch):
     right, wrong, test = FAULTS[fault]
     monkeypatch.setattr(dispatch, "OPS", {})
-    op = dispatch.Op("planted", torch=lambda x: None)
+    op = dispatch.Op("planted", Backends(TorchBackend(None), pytorch=None))
 
     def target(fast):
         def call(x):
             return right(x) if op.choose(x) == "reference" else fast(x)
 
-        return Target(Case("planted", call, lambda: {"x": torch.randn(3, 5)}, {}, {}), "torch", "cpu")
+        return Target(Sample("planted", call, lambda: {"x": torch.randn(3, 5)}, {}, {}), "torch", "cpu")
 
     test(target(right))
     with pytest.raises(AssertionError):

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from fastvp.kernels.launch import intercept
 from fastvp.ops.core.dispatch import OPS, BackendError, record
+from fastvp.runtime.launches import intercept
 from tests.contract import layouts
 from tests.contract.harness import (
     CASES,
@@ -164,7 +164,7 @@ def test_more_than_65535_images(target):
         check(target, arguments)
         return
     grids = []
-    with intercept(lambda kernel, grid, args, meta: grids.append(grid)):
+    with intercept(lambda launch: grids.append(launch.grid)):
         run(target, arguments)
     assert grids
     for grid in grids:

@@ -12,6 +12,7 @@ from fastvp.csrc.depthwise import cuda_bindings as depthwise_cuda
 from fastvp.csrc.depthwise import groups
 from fastvp.csrc.runtime import cuda, toolchain
 from fastvp.nn.depthwise import INCEPTION_KERNELS
+from fastvp.runtime.launches import intercept
 
 pytest.importorskip("cuda.bindings.nvrtc")
 EMPTY = cuda.Kernel("empty", "depthwise/stencil.h", 'extern "C" __global__ void empty() {}')
@@ -28,9 +29,9 @@ SIAM = {
 def planned(x, filters, dilation):
     """The distinct kernels of a forward and a backward pass."""
     layout, parameters, found = groups.layout(x.shape[1], filters), torch.empty(1, device="meta"), set()
-    with cuda.intercept(lambda launch, *_: found.add(launch.kernel)):
-        depthwise_cuda.forward(x, x, parameters, layout, dilation)
-        depthwise_cuda.backward(x, x, x, parameters, parameters, layout, dilation)
+    with intercept(lambda launch: found.add(launch.kernel)):
+        depthwise_cuda.Tiles().forward(x, x, parameters, layout, dilation)
+        depthwise_cuda.Tiles().backward(x, x, x, parameters, parameters, layout, dilation)
     return found
 
 
@@ -79,16 +80,16 @@ def test_a_compile_error_is_quoted():
 
 
 LAUNCH_ON_A_NEW_THREAD = """
-import array, concurrent.futures, ctypes, torch
+import concurrent.futures
+from fastvp.runtime.launches import submit
 from fastvp.csrc.runtime import cuda
 
-cuda._architecture, cuda._stream = lambda device: 86, lambda device: 1234
+cuda._architecture, cuda.current_stream = lambda device: 86, lambda device: 1234
 kernel = cuda.Kernel("empty", "depthwise/stencil.h", 'extern "C" __global__ void empty() {}')
 assert cuda.unavailable(0) is None, cuda.unavailable(0)
 with concurrent.futures.ThreadPoolExecutor() as pool:
     for blocks in (7, 70_000):
-        launch = cuda.Launch(kernel, blocks, 128)
-        pool.submit(cuda.run, launch, torch.device("cuda", 0), array.array("q", [2**40, -5])).result()
+        pool.submit(submit, cuda.CudaLaunch(kernel, blocks, 128, 0, (2**40, -5))).result()
 """
 
 

@@ -4,27 +4,30 @@ Frames are held as (batch, frame, patch, channel), in either memory order. The *
 source plus all earlier ones moved to it. Its *mass* is the same for sources that are all ones.
 """
 
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastvp.interfaces.composition import CompositionPath
 from fastvp.ops.composition import torch_path
 from fastvp.ops.composition.reference import EPS
+from fastvp.ops.core.backends import Backends, TorchBackend, TritonBackend
 from fastvp.ops.core.registration import operator
 
 
-def _steps(implementation: str) -> ModuleType:
-    if implementation == "triton":
-        from fastvp.kernels.composition import steps as composition
+def _candidates(architecture: int) -> Sequence[CompositionPath]:
+    from fastvp.kernels.composition.steps import candidates
 
-        return composition
-    return torch_path
+    return candidates(architecture)
+
+
+CHAIN = Backends[CompositionPath](TritonBackend(_candidates), TorchBackend(torch_path), pytorch=torch_path)
 
 
 def step_dtype(dtype: torch.dtype, implementation: str) -> torch.dtype:
-    """The dtype that the steps work in. Only the kernels scale the weights into float16's range."""
+    """The dtype that the steps work in. Only the kernels are faster in float16."""
     return torch.float32 if dtype == torch.float16 and implementation == "torch" else dtype
 
 
@@ -48,12 +51,18 @@ def _allocate(sources: Tensor, past: Tensor, future: Tensor, *_: Any) -> tuple[T
     return new_frames(sources, ahead), new_frames(sources, frames), *vectors
 
 
-@operator("compose")
+def _flops(sources: torch.Size, past: torch.Size, future: torch.Size, *_: Any) -> int:
+    """Of the reference, which multiplies out the chain from each observed frame to each future one."""
+    (batch, frames, patches, channels), ahead = sources, future[1]
+    chains = max(frames - 2, 0) + ahead * (frames - 1)
+    return 2 * batch * patches**2 * (chains * patches + ahead * frames * channels) if ahead else 0
+
+
+@operator("compose", CHAIN, _flops)
 def compose(
-    sources: Tensor, past: Tensor, future: Tensor, implementation: str
+    sources: Tensor, past: Tensor, future: Tensor, steps: CompositionPath
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The future frames, then what the backward pass needs: states, masses, denominators and statistics."""
-    steps = _steps(implementation)
     out, states, masses, denominators, past_statistics, future_statistics = _allocate(sources, past, future)
     if not out.numel():
         vectors = masses.zero_(), denominators.zero_(), past_statistics.zero_(), future_statistics.zero_()
@@ -79,7 +88,9 @@ def _allocate_gradients(
     return new_frames(states, states.shape[1]), past.new_empty(past.shape), future.new_empty(future.shape)
 
 
-@operator("compose_backward")
+@operator(
+    "compose_backward", CHAIN, lambda _, past, future, out, states, *__: 2 * _flops(states, past, future)
+)
 def compose_backward(
     grad: Tensor,
     past: Tensor,
@@ -90,14 +101,13 @@ def compose_backward(
     denominators: Tensor,
     past_statistics: Tensor,
     future_statistics: Tensor,
-    implementation: str,
+    steps: CompositionPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run the chain in reverse. A source's gradient is that of its state.
 
     A softmax's backward pass subtracts the sum of weight times gradient over the whole matrix. For a future
     matrix, dividing by the denominator cancels all of that sum but the part due to epsilon.
     """
-    steps = _steps(implementation)
     grads, grad_past, grad_future = _allocate_gradients(grad, past, future, out, states)
     if not out.numel():
         return grads.zero_(), grad_past.zero_(), grad_future.zero_()
@@ -107,11 +117,12 @@ def compose_backward(
     grad_masses = torch.empty_like(masses)
 
     weights = steps.weights(future, future_statistics, states.dtype, denominators)
-    pull = steps.dots(grad, out).neg_()
-    steps.product(weights, (grad, grads[:, -1:]), (pull, grad_masses[:, -1:]))
-    shift = (pull / denominators).sum(2, keepdim=True).mul_(-EPS) * denominators
+    # The gradient of each denominator, times that denominator, by which the weights are already divided.
+    grad_total = steps.dots(grad, out).neg_()
+    steps.product(weights, (grad, grads[:, -1:]), (grad_total, grad_masses[:, -1:]))
+    shift = (grad_total / denominators).sum(2, keepdim=True).mul_(-EPS) * denominators
     last_state, last_mass = _repeat_last(states, ahead), _repeat_last(masses, ahead)
-    steps.logit_gradient(weights, (last_state, grad), (last_mass, pull), shift, grad_future)
+    steps.logit_gradient(weights, (last_state, grad), (last_mass, grad_total), shift, grad_future)
     del weights
 
     if past.shape[1]:
@@ -150,7 +161,7 @@ def _allocate_sums(moved: Tensor, mass: Tensor, statistics: Tensor, *_: Any) -> 
     )
 
 
-@operator("absorb_rows")
+@operator("absorb_rows", CHAIN, lambda moved, _, __, logits, *___: 2 * logits.numel() * moved[3])
 def absorb_rows(
     moved: Tensor,
     moved_mass: Tensor,
@@ -158,14 +169,13 @@ def absorb_rows(
     logits: Tensor,
     state: Tensor,
     mass: Tensor,
-    implementation: str,
+    steps: CompositionPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Extend a running softmax by some rows of logits, which move the same rows of a state and its mass.
 
     The first three arguments, and the results, are float32: what the rows so far have moved under a softmax
     over those rows alone, and that softmax's statistics.
     """
-    steps = _steps(implementation)
     out, out_mass, _ = _allocate_sums(moved, moved_mass, statistics)
     weights, added = steps.softmax(logits, state.dtype)
     both = torch.stack([statistics, added])

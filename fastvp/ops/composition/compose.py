@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastvp.ops.composition import chain, reference
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import Op, dtype_reason, triton_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.motion.motion_matrices import check_frames, too_small
 
 
@@ -17,7 +17,7 @@ def _slower(implementation: str, sources: Tensor, past: Tensor, future: Tensor) 
     return too_small(sources, batch * patches * (multiplied_out - chained) + ahead * 2**20, 2**23)
 
 
-_OP = Op("compose", _slower, triton=triton_reason, torch=dtype_reason)
+_OP = Op("compose", chain.CHAIN, _slower)
 
 
 def compose(sources: Tensor, past: Tensor, future: Tensor) -> Tensor:

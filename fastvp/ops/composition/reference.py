@@ -1,10 +1,12 @@
 """Composition in plain PyTorch, in the paper's order."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from fastvp.ops.core.checks import compute_dtype
 from fastvp.ops.motion.reference import motion_matrices, resize_matrices
 
 EPS = 1e-6
@@ -15,6 +17,14 @@ def _softmax(logits: Tensor) -> tuple[Tensor, ...]:
 
 
 def compose(sources: Tensor, past: Tensor, future: Tensor) -> Tensor:
+    """`multiply_out`, in float32 if the call is in float16, which can't hold weights that average 1 / N^2."""
+    if compute_dtype(sources) != torch.float16:
+        return multiply_out(sources, past, future)
+    with torch.autocast(sources.device.type, enabled=False) if not sources.is_meta else nullcontext():
+        return multiply_out(sources.float(), past.float(), future.float()).half()
+
+
+def multiply_out(sources: Tensor, past: Tensor, future: Tensor) -> Tensor:
     """Multiply out the chain from each observed frame to each future one, then move the sources along it."""
     if not future.shape[1]:
         return sources[:, :0].clone()

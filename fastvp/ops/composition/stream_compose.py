@@ -10,11 +10,11 @@ from fastvp.ops.composition import chain, reference
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.composition.reference import EPS, Pair
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import Op, dtype_reason, triton_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.motion import resize_matrices as resize
 from fastvp.ops.motion.motion_matrices import check_frames, motion_matrices, motion_rows
 
-_OP = Op("stream_compose", least=2**9, triton=triton_reason, torch=dtype_reason)
+_OP = Op("stream_compose", chain.CHAIN, least=2**9)
 _DEFAULT_LOGITS = 2**21  # of each frame, over the batch, in one call of `predict`
 _MOST_BLOCK_ROWS = 2048
 

@@ -1,7 +1,4 @@
-"""The steps of composition in PyTorch. `fastvp.kernels.composition` has the same functions in Triton.
-
-Every tensor starts with (batch, frame). Matrices have the dtype of the sources, and vectors are float32.
-"""
+"""The steps of composition in PyTorch. `fastvp.interfaces.composition.CompositionPath` says what each computes."""
 
 import math
 from collections.abc import Iterator
@@ -10,13 +7,17 @@ import torch
 from torch import Tensor
 
 from fastvp.csrc.runtime.cpu import advise
+from fastvp.interfaces.composition import Pair
 from fastvp.ops.core.matmul import products
-
-Pair = tuple[Tensor, Tensor]
 
 # Many processors are a hundred times slower on subnormal numbers, which sharp logits and long chains reach.
 _LEAST_EXPONENT = -80.0  # of a weight, in base 2 and relative to the largest
 _LEAST_VALUE = 1e-30
+
+
+def _storage(dtype: torch.dtype) -> torch.dtype:
+    """Weights average 1 / N^2, which float16 can't hold."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _exponentials(logits: Tensor, peak: Tensor) -> Tensor:
@@ -28,17 +29,15 @@ def _exponentials(logits: Tensor, peak: Tensor) -> Tensor:
 
 
 def softmax(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """One softmax over each whole matrix, and its statistics: the maximum and the sum of exponentials."""
     peak = logits.amax((2, 3)).float()
     exponentials = _exponentials(logits, peak)
     total = exponentials.sum((2, 3))
-    return exponentials.mul_(1 / total[..., None, None]).to(dtype), torch.stack([peak, total], 2)
+    return exponentials.mul_(1 / total[..., None, None]).to(_storage(dtype)), torch.stack([peak, total], 2)
 
 
 def weights(logits: Tensor, statistics: Tensor, dtype: torch.dtype, divisor: Tensor | None = None) -> Tensor:
-    """The softmax again, from its statistics, with each column divided by `divisor`."""
     total = statistics[..., 1:] if divisor is None else statistics[..., 1:] * divisor
-    return _exponentials(logits, statistics[..., 0]).mul_(1 / total[:, :, None]).to(dtype)
+    return _exponentials(logits, statistics[..., 0]).mul_(1 / total[:, :, None]).to(_storage(dtype))
 
 
 def product(
@@ -51,11 +50,6 @@ def product(
     keep: Tensor | None = None,
     base: float = 0.0,
 ) -> None:
-    """Multiply a matrix, a vector or both by `weights`. Each is given as (x, out).
-
-    The matrix gives `out = weights @ x / divisor + keep * add`, with `divisor` and `keep` by row. The vector
-    gives `out = weights @ x + base`. Where `out` has one frame, the frames of the product are summed.
-    """
     if vector is not None:
         x, out = vector
         moved = (x.to(weights.dtype)[:, :, None] @ weights.mT)[:, :, 0].float()
@@ -66,7 +60,7 @@ def product(
     if out.shape[1] != x.shape[1]:
         weights = weights.transpose(1, 2).flatten(2)[:, None]
         x = (x.flatten(1, 2) if x.stride(3) == 1 else x.permute(0, 3, 1, 2).flatten(2).mT)[:, None]
-    for index, piece in products(weights, x, out):
+    for index, piece in products(weights, x.to(weights.dtype), out):
         if divisor is not None:
             piece = torch.div(piece, divisor[index][..., None], out=out[index])
         if add is not None and keep is not None:
@@ -74,11 +68,11 @@ def product(
         elif add is not None:
             torch.add(piece, add[index], out=out[index])
         elif divisor is None:
-            torch.ops.aten.hardshrink.out(piece, _LEAST_VALUE, out=out[index])
+            torch.ops.aten.hardshrink.out(piece.to(out.dtype), _LEAST_VALUE, out=out[index])
 
 
 def dots(a: Tensor, b: Tensor) -> Tensor:
-    """The dot product of each row of `a` with the same row of `b`."""
+    a = a.to(_storage(a.dtype))
     if not a.is_cpu or a[:, 0].numel() < 2**16:
         return (a * b).sum(3, dtype=torch.float32)
     out = a.new_empty(a.shape[:3], dtype=torch.float32)
@@ -91,22 +85,17 @@ def _weight_gradients(
     matrices: Pair, vectors: Pair, like: Tensor
 ) -> Iterator[tuple[tuple[int, ...], Tensor]]:
     (a, b), (u, v) = matrices, vectors
-    for index, piece in products(a, b.mT, like):
+    for index, piece in products(a.to(_storage(a.dtype)), b.to(_storage(b.dtype)).mT, like):
         yield index, piece.float().addcmul_(u[index][..., None], v[index][..., None, :])
 
 
 def logit_gradient(weights: Tensor, matrices: Pair, vectors: Pair, shift: Tensor, out: Tensor) -> None:
-    """`out = weights * (a @ b.mT + outer(u, v) - shift)` for matrices (a, b) and vectors (u, v)."""
     for index, piece in _weight_gradients(matrices, vectors, out):
         torch.mul(piece.sub_(shift[index][..., None, :]), weights[index], out=out[index])
 
 
 def past_gradient(weights: Tensor, matrices: Pair, vectors: Pair, moved: Pair, out: Tensor) -> None:
-    """`logit_gradient` with the shift that makes each matrix of `out` sum to zero.
-
-    `moved` is `weights` times (b, v), from which the kernels get that shift in advance. Here the product is
-    rounded, and only its own sum cancels that rounding where one weight is near 1.
-    """
+    """`moved` goes unused: the product is rounded here, and only its own sum cancels that where a weight is near 1."""
     for index, piece in _weight_gradients(matrices, vectors, out):
         softmax = weights[index].float()
         total = piece.mul_(softmax).sum((-2, -1), keepdim=True)

@@ -1,50 +1,35 @@
 """The three implementations of the narrow convolution, on which the dense block and the predictor are built."""
 
-import importlib
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fastvp.interfaces.conv3x3 import empty_channels_last
-from fastvp.ops.core.dispatch import triton_reason
-from fastvp.ops.core.native import cpu_reason
-from fastvp.runtime.precision import uses_tf32
-
-_MODULES = {
-    "triton": "fastvp.kernels.conv3x3.launchers",
-    "native": "fastvp.csrc.conv3x3.bindings",
-    "torch": "fastvp.ops.conv3x3.torch_path",
-}
+from fastvp.csrc.conv3x3 import bindings
+from fastvp.interfaces.conv3x3 import ConvPath, empty_channels_last
+from fastvp.ops.conv3x3 import torch_path
+from fastvp.ops.core.backends import Backends, CppBackend, TorchBackend, TritonBackend
 
 
-def path(implementation: str) -> Any:
-    """The module that offers the functions of `fastvp/interfaces/conv3x3.py`."""
-    return importlib.import_module(_MODULES[implementation])
+def _candidates(architecture: int) -> Sequence[ConvPath]:
+    from fastvp.kernels.conv3x3.launchers import candidates
+
+    return candidates(architecture)
 
 
 def empty_traced(shape: tuple[int, ...], like: Tensor, implementation: str) -> Tensor:
     """A tensor with the strides of an implementation's `empty`, for tracing."""
-    return like.new_empty(shape) if implementation == "native" else empty_channels_last(shape, like)
+    return like.new_empty(shape) if implementation == "cpp" else empty_channels_last(shape, like)
 
 
-def native_reason(x: Tensor, *_: Any) -> str | None:
-    return cpu_reason("conv3x3", x)
+def _too_many_pixels(x: Tensor, pixels: int, *_: Any) -> str | None:
+    """The last tile runs past the last pixel, so the limit leaves a margin."""
+    return "the Triton convolution counts pixels in 32 bits" if pixels >= 2**31 - 2**20 else None
 
 
-def pixels_reason(x: Tensor, pixels: int, *_: Any) -> str | None:
-    """Triton's predicate. The last tile runs past the last pixel, so the limit leaves a margin."""
-    if pixels >= 2**31 - 2**20:
-        return "the Triton convolution counts pixels in 32 bits"
-    return triton_reason(x)
-
-
-def tensor_core_reason(x: Tensor) -> str | None:
-    if x.dtype == torch.float32 and not uses_tf32():
-        return "float32 without TF32 has no tensor cores, and is left to cuDNN"
-    return None
-
-
-@torch.compiler.assume_constant_result
-def cpu_multiplies_bfloat16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported())
+CONV = Backends[ConvPath](
+    TritonBackend(_candidates, _too_many_pixels),
+    CppBackend("conv3x3", bindings),
+    TorchBackend(torch_path),
+    pytorch=torch_path,
+)

@@ -8,35 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastvp.interfaces.conv3x3 import ConvPath
 from fastvp.ops.conv3x3 import backends, reference
 from fastvp.ops.conv3x3.dense_passes import Passes
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import Op, dtype_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
+from fastvp.runtime.torch_private import cpu_multiplies_bfloat16
 
 Biases = Sequence[Tensor | None] | None
-WIDEST_GROWTH = 32
 
 
 def _slower(implementation: str, x: Tensor, pixels: int, growth: int) -> str | None:
-    if x.device.type == "cpu":
-        wide = x.dtype == torch.bfloat16 and growth >= 32 and backends.cpu_multiplies_bfloat16()
-        return "oneDNN has bfloat16 instructions, and layers this wide can use them" if wide else None
-    if implementation != "triton":
-        return None
-    if growth > WIDEST_GROWTH:
-        return f"a growth width over {WIDEST_GROWTH} is left to cuDNN"
-    return backends.tensor_core_reason(x)
+    wide = x.is_cpu and x.dtype == torch.bfloat16 and growth >= 32 and cpu_multiplies_bfloat16()
+    return "oneDNN has bfloat16 instructions, and layers this wide can use them" if wide else None
 
 
-DENSE = Op(
-    "dense_block",
-    _slower,
-    triton=backends.pixels_reason,
-    native=backends.native_reason,
-    least=2**10,
-    torch=dtype_reason,
-)
+DENSE = Op("dense_block", backends.CONV, _slower, least=2**10)
 
 
 def dense_block(
@@ -115,7 +103,14 @@ def _blocks(
     return _forward(x, matrix, bias.view(-1, channels), keep, growth, slope, scale, outer, implementation)[0]
 
 
-@operator("dense_blocks")
+def _flops(x: torch.Size, matrix: torch.Size, growth: int) -> int:
+    """Of the forward pass, and of each of the two gradients."""
+    blocks, channels, width = *matrix[:2], x[1]
+    pairs = sum(growth * read for read in range(width, channels, growth)) + width * channels
+    return 18 * blocks * pairs * x.numel() // width
+
+
+@operator("dense_blocks", backends.CONV, lambda x, matrix, bias, keep, growth, *_: _flops(x, matrix, growth))
 def _forward(
     x: Tensor,
     matrix: Tensor,
@@ -125,10 +120,10 @@ def _forward(
     slope: float,
     scale: float,
     outer: bool,
-    implementation: str,
+    path: ConvPath,
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keep`, every block's buffer."""
-    passes = Passes(backends.path(implementation), matrix, x, growth, slope, scale, outer)
+    passes = Passes(path, matrix, x, growth, slope, scale, outer)
     out = passes.path.empty(x.shape, x)
     buffers = passes.buffers(len(matrix), len(x) if keep else passes.group, x)
     for images in passes.groups:
@@ -144,7 +139,11 @@ def _(x: Tensor, matrix: Tensor, bias: Tensor, keep: bool, *settings: Any) -> tu
     return backends.empty_traced(x.shape, x, settings[-1]), backends.empty_traced(shape, x, settings[-1])
 
 
-@operator("dense_blocks_backward")
+@operator(
+    "dense_blocks_backward",
+    backends.CONV,
+    lambda grad, buffers, matrix, trained, growth, *_: (1 + trained) * _flops(grad, matrix, growth),
+)
 def _backward(
     grad: Tensor,
     buffers: Tensor,
@@ -154,9 +153,9 @@ def _backward(
     slope: float,
     scale: float,
     outer: bool,
-    implementation: str,
+    path: ConvPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    passes = Passes(backends.path(implementation), matrix, grad, growth, slope, scale, outer)
+    passes = Passes(path, matrix, grad, growth, slope, scale, outer)
     grad_x = passes.path.empty(grad.shape, grad)
     grad_matrix, grad_bias = (
         grad.new_zeros(s, dtype=torch.float32) for s in (matrix.shape, matrix.shape[:2])

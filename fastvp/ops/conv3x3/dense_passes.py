@@ -5,11 +5,9 @@ weights are the rows of one block-triangular matrix, so backward is the mirror i
 one transposed convolution over a suffix of the gradients' buffer.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from fastvp.interfaces.conv3x3 import Epilogue, Geometry, Operand, empty_channels_last
+from fastvp.interfaces.conv3x3 import ConvPath, Epilogue, Geometry, Operand, empty_channels_last
 
 #: A CPU takes as many images at a time as fill a buffer of this many values, which then stays in its cache.
 CPU_GROUP = 2**22
@@ -19,7 +17,7 @@ class Passes:
     """`matrix` is (blocks, outputs, inputs, 3, 3). With `outer`, the row of blocks is a scaled residual too."""
 
     def __init__(
-        self, path: Any, matrix: Tensor, x: Tensor, growth: int, slope: float, scale: float, outer: bool
+        self, path: ConvPath, matrix: Tensor, x: Tensor, growth: int, slope: float, scale: float, outer: bool
     ) -> None:
         self.path, self.growth, self.slope, self.scale, self.outer = path, growth, slope, scale, outer
         self.filters = empty_channels_last(matrix.shape, x).copy_(matrix).unsqueeze(3)

@@ -5,26 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvp.interfaces.conv3x3 import Epilogue, Geometry, Operand, Sampling
+from fastvp.interfaces.conv3x3 import ConvPath, Epilogue, Geometry, Operand, Sampling
 from fastvp.ops.conv3x3 import backends, reference, torch_path
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import Op, dtype_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
 
 WIDEST = 64
 
 
-def _slower(implementation: str, x: Tensor, pixels: int, channels: int) -> str | None:
-    if implementation != "triton":
-        return None
-    if channels > WIDEST:
-        return f"more than {WIDEST} channels are left to cuDNN"
-    return backends.tensor_core_reason(x)
-
-
-NORM_CONV = Op(
-    "norm_conv", _slower, triton=backends.pixels_reason, native=backends.native_reason, torch=dtype_reason
-)
+NORM_CONV = Op("norm_conv", backends.CONV)
 
 
 def fuses(x: Tensor, width: int, out_frames: int) -> bool:
@@ -101,7 +91,7 @@ def norm_conv(
         return reference.norm_conv(
             x, weight, bias, norm, residual, slope, stride, time_padding, size, moments
         )
-    y, sums = _forward(x, weight, bias, norm, residual, moments, slope, implementation, *settings)
+    y, sums = _forward(x, weight, bias, norm, residual, moments, slope, *settings, implementation)
     return y, sums if moments else None
 
 
@@ -121,7 +111,7 @@ def _geometry(
     return Geometry(height, width, source, target, 3 if weight.dim() == 5 else 1, time_padding, *x.shape[1:3])
 
 
-def _images(path: Any, x: Tensor | None) -> Any:
+def _images(path: ConvPath, x: Tensor | None) -> Any:
     return None if x is None else path.conform(x.flatten(0, 2))
 
 
@@ -133,7 +123,17 @@ def _filters(weight: Tensor) -> Tensor:
     return weight if weight.dim() == 5 else weight.unsqueeze(2)
 
 
-@operator("norm_conv")
+def _forward_flops(x: Any, weight: Any, *rest: Any) -> int:
+    stride, time_padding, height, width = rest[5:9]
+    frames = x[1] + (2 * time_padding - 2 if len(weight) == 5 else 0)
+    return 2 * weight.numel() * x[0] * frames * x[2] * -(-height // stride) * -(-width // stride)
+
+
+def _backward_flops(grad: Any, correction: Any, y: Any, x: Any, weight: Any, *rest: Any) -> int:
+    return 2 * weight.numel() * grad.numel() // grad[3] * sum(rest[1][:2])
+
+
+@operator("norm_conv", backends.CONV, _forward_flops)
 def _forward(
     x: Tensor,
     weight: Tensor,
@@ -142,14 +142,14 @@ def _forward(
     residual: Tensor | None,
     moments: bool,
     slope: float,
-    implementation: str,
     stride: int,
     time_padding: int,
     height: int,
     width: int,
     upsample: bool,
+    path: ConvPath,
 ) -> tuple[Tensor, Tensor]:
-    path, settings = backends.path(implementation), (stride, time_padding, height, width, upsample)
+    settings = stride, time_padding, height, width, upsample
     y, sums = path.empty(_output_shape(x, weight, *settings), x), None
     if y.numel():
         source = Operand(_images(path, x), _packed(norm), slope)
@@ -164,7 +164,7 @@ def _forward(
 
 @_forward.register_fake
 def _(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    moments, _, implementation, *settings = rest[3:]
+    moments, _, *settings, implementation = rest[3:]
     y = backends.empty_traced(_output_shape(x, weight, *settings), x, implementation)
     return y, x.new_empty((2 * moments, weight.shape[0]), dtype=torch.float32)
 
@@ -175,7 +175,7 @@ def _gradient_shapes(x: Tensor, weight: Tensor, needed: list[bool]) -> list[tupl
     return [tuple(shape) if need else (0,) * len(shape) for shape, need in zip(shapes, needed, strict=True)]
 
 
-@operator("norm_conv_backward")
+@operator("norm_conv_backward", backends.CONV, _backward_flops)
 def _backward(
     grad: Tensor,
     correction: Tensor | None,
@@ -185,14 +185,14 @@ def _backward(
     norm: Tensor | None,
     needed: list[bool],
     slope: float,
-    implementation: str,
     stride: int,
     time_padding: int,
     height: int,
     width: int,
     upsample: bool,
+    path: ConvPath,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    path, shapes = backends.path(implementation), _gradient_shapes(x, weight, needed)
+    shapes = _gradient_shapes(x, weight, needed)
     grad_x = path.empty(shapes[0], x)
     grad_weight, grad_bias, grad_norm = (x.new_zeros(shape, dtype=torch.float32) for shape in shapes[1:])
     if grad.numel() == 0:
@@ -215,7 +215,7 @@ def _backward(
 
 @_backward.register_fake
 def _(grad: Tensor, correction: Any, y: Any, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    needed, _, implementation = rest[1:4]
+    needed, implementation = rest[1], rest[-1]
     first, *others = _gradient_shapes(x, weight, needed)
     grad_x = backends.empty_traced(first, x, implementation)
     return grad_x, *(x.new_empty(shape, dtype=torch.float32) for shape in others)

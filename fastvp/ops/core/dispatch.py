@@ -1,166 +1,179 @@
-"""Which implementation serves a call."""
+"""Which backend serves a call."""
 
-import importlib.util
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-#: Takes an op's arguments, of which the first is a tensor. Returns why it can't serve them, or None.
-Predicate = Callable[..., str | None]
+from fastvp.ops.core.backends import KERNEL_DTYPES, Backend, Backends, Predicate, machine
+from fastvp.runtime.torch_private import is_exporting, is_transforming
 
-IMPLEMENTATIONS = ("triton", "native", "torch", "reference")
-BACKENDS = ("auto", "fused", *IMPLEMENTATIONS)
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+__all__ = ["KERNEL_DTYPES"]
+
+BACKENDS = ("auto", "fused", "triton", "native", "torch", "reference")
 OPS: dict[str, "Op"] = {}
+
+Value = TypeVar("Value")
+Log = list[tuple[str, str]]
 
 
 class BackendError(RuntimeError):
     """The selected backend can't serve a call."""
 
 
+class _InThread(threading.local):
+    def __init__(self) -> None:
+        self.value: Any = None
+
+
+class _Setting(Generic[Value]):
+    """A value that `with` blocks set, and that they may leave in any order.
+
+    A thread inside a block of its own sees that block's value. The others, such as autograd's and
+    DataParallel's, see that of the newest block that is still open in the process.
+    """
+
+    def __init__(self, default: Value) -> None:
+        self.default = self.shared = default
+        self.own, self.lock = _InThread(), threading.Lock()
+        self.open: dict[object, tuple[int, Value]] = {}
+
+    def get(self) -> Value:
+        return self.shared if self.own.value is None else self.own.value
+
+    def _settle(self) -> None:
+        self.shared = [self.default, *(value for _, value in self.open.values())][-1]
+        mine = (value for thread, value in self.open.values() if thread == threading.get_ident())
+        self.own.value = [None, *mine][-1]
+
+    @contextmanager
+    def block(self, value: Value) -> Iterator[Value]:
+        token = object()
+        with self.lock:
+            self.open[token] = threading.get_ident(), value
+            self._settle()
+        try:
+            yield value
+        finally:
+            with self.lock:
+                del self.open[token]
+                self._settle()
+
+
 class _State:
-    # Process-wide, like torch.backends' flags: autograd's and DataParallel's threads must see it.
-    backend = "auto"
-    log: list[tuple[str, str]] | None = None
-    has_triton = importlib.util.find_spec("triton") is not None
-    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    def __init__(self) -> None:
+        self.selection = _Setting("auto")
+        self.recording = _Setting[Any](None)
+
+    @property
+    def backend(self) -> str:
+        return self.selection.get()
+
+    @property
+    def log(self) -> Log | None:
+        return self.recording.get()
 
 
 state = _State()
 
 
-@contextmanager
-def _selected(name: str) -> Iterator[None]:
-    previous, state.backend = state.backend, name
-    try:
-        yield
-    finally:
-        state.backend = previous
+def backend(name: str) -> AbstractContextManager[str]:
+    """Select the implementation of every op inside a `with` block.
 
+    The choice holds in the whole process, except in a thread that is inside a block of its own.
 
-def backend(name: str) -> Any:
-    """Select the implementation of every op, for the whole process, inside a `with` block.
+    Args:
+        name: "auto" takes the fastest implementation that can serve each call. "fused" takes the device's own
+            fast path, and raises `BackendError` rather than fall back. "reference" is plain PyTorch in the
+            papers' order. "triton", "native" and "torch" name one implementation, for the ops that have it.
 
-    "auto" takes the fastest that can serve each call. "fused" takes the device's own fast path and raises
-    rather than fall back. "reference" is plain PyTorch in the papers' order. "triton", "native" and "torch"
-    name one implementation, for the ops that have it.
+    Example:
+        >>> with fastvp.backend("reference"):
+        ...     logits = fastvp.ops.motion_matrices(torch.randn(1, 4, 8, 6, 6))
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {name!r}")
-    return _selected(name)
+    return state.selection.block(name)
 
 
-@contextmanager
-def record() -> Iterator[list[tuple[str, str]]]:
-    """Collect (op, implementation) for every eager call inside a `with` block."""
-    log: list[tuple[str, str]] = []
-    previous, state.log = state.log, log
-    try:
-        yield log
-    finally:
-        state.log = previous
+def record() -> AbstractContextManager[Log]:
+    """Collect (op, implementation) for every eager call inside a `with` block.
+
+    Example:
+        >>> with fastvp.ops.record() as calls:
+        ...     logits = fastvp.ops.motion_matrices(torch.randn(1, 4, 8, 6, 6))
+    """
+    return state.recording.block([])
 
 
 def reference_only() -> bool:
-    """Whether all work goes through plain PyTorch: by choice, or because a graph is being exported."""
-    return (
-        state.backend == "reference"
-        or torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under torch.compile too
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
-def dtype_reason(x: Tensor, *_: Any) -> str | None:
-    """The predicate of a PyTorch path, and the first test of every kernel."""
-    return None if x.dtype in KERNEL_DTYPES else f"{x.dtype} runs through the reference"
-
-
-@torch.compiler.assume_constant_result
-def _gpu_reason(device: torch.device) -> str | None:
-    if torch.version.hip is not None:
-        return "the Triton kernels are built for NVIDIA GPUs"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the Triton kernels need compute capability 8.0 or later"
-    return None
-
-
-def triton_reason(x: Tensor, *_: Any) -> str | None:
-    """The part of a predicate that all Triton kernels share."""
-    if not state.has_triton:
-        return "Triton is not installed"
-    if x.device.type == "cuda":
-        return _gpu_reason(x.device) or dtype_reason(x)
-    if x.device.type != "cpu" or not state.interpreting:
-        return f"Triton needs a CUDA device, and the input is on {x.device.type}"
-    if x.dtype == torch.bfloat16:
-        return "Triton's interpreter can't compute in bfloat16"
-    return dtype_reason(x)
+    """Whether all work goes through plain PyTorch: by choice, or for a tracer or transform that needs it."""
+    return state.backend == "reference" or is_exporting() or torch.jit.is_tracing() or is_transforming()
 
 
 class Op:
-    """The implementations of one op, in order of preference. The reference is last and serves any call.
+    """The choice between one op's backends. The reference comes last, and serves any call.
 
-    `slower(implementation, *args)` may give a reason for "auto" to pass over one that could serve the call.
-    On the CPU, "auto" also leaves a first argument of fewer than `least` elements to the reference, except in
-    float16, where a softmax over a whole matrix underflows.
+    Args:
+        name: The public function's.
+        backends: Its family's.
+        slower: `slower(backend's name, *args)` may give "auto" a reason to pass over one that could serve.
+        least: On the CPU, "auto" leaves a first argument of fewer elements to the reference, in float32 only:
+            some of PyTorch's 16-bit CPU kernels are wrong on small shapes.
     """
 
     def __init__(
-        self, name: str, slower: Predicate | None = None, least: int = 0, **predicates: Predicate
+        self, name: str, backends: Backends[Any], slower: Predicate | None = None, least: int = 0
     ) -> None:
-        self.name, self.slower, self.least, self.predicates = name, slower, least, predicates
+        self.name, self.backends, self.slower, self.least = name, backends.by_name, slower, least
+        self.public_names = tuple(dict.fromkeys(each.public_name for each in self.backends.values()))
         OPS[name] = self
 
     def _is_tiny(self, x: Tensor) -> bool:
-        return x.is_cpu and self.least > 0 and x.numel() < self.least and x.dtype != torch.float16
+        return x.is_cpu and self.least > 0 and x.numel() < self.least and x.dtype == torch.float32
 
-    def passed_over(self, implementation: str, *args: Any) -> str | None:
-        """Why "auto" would not give this call to an implementation, or None if it would."""
-        reason = self.predicates[implementation](*args)
-        if reason is None and implementation == "triton" and args[0].device.type == "cpu":
-            return "Triton's interpreter is for checking kernels, not for speed"
+    def named(self, selected: str, device_type: str) -> Backend[Any] | None:
+        """The backend that a public name, or "fused", means on a kind of device. None if the op has none."""
+        matches = [each for each in self.backends.values() if selected in ("fused", each.public_name)]
+        for each in matches:
+            if each.runs_on(device_type):
+                return each
+        return matches[0] if matches else None
+
+    def passed_over(self, candidate: Backend[Any], *args: Any) -> str | None:
+        """Why "auto" would not give this call to a backend, or None if it would."""
+        reason = candidate.refusal(*args)
+        if reason is None and candidate.launches and args[0].is_cpu:
+            return None if machine.interpreter_as_gpu else "Triton's interpreter is for checks, not for speed"
         if reason is None and self._is_tiny(args[0]):
             return "the reference has the least overhead on so small an input"
         if reason is None and self.slower is not None:
-            return self.slower(implementation, *args)
+            return self.slower(candidate.name, *args)
         return reason
 
     def choose(self, *args: Any) -> str:
-        """Name the implementation that serves this call under the selected backend."""
+        """The name of the backend that serves this call under the current selection, or "reference"."""
         chosen = self.peek(*args)
-        if not torch.compiler.is_compiling() and state.log is not None:
-            state.log.append((self.name, chosen))
+        if not torch.compiler.is_compiling() and (log := state.log) is not None:
+            log.append((self.name, self.backends[chosen].public_name if chosen in self.backends else chosen))
         return chosen
 
     def peek(self, *args: Any) -> str:
         """`choose`, for a caller that only plans ahead: nothing is recorded."""
         if reference_only():
             return "reference"
-        wanted = self._own(args[0].device.type) if state.backend == "fused" else state.backend
-        if wanted in self.predicates:
-            reason = self.predicates[wanted](*args)
+        selected = state.backend
+        demanded = None if selected == "auto" else self.named(selected, args[0].device.type)
+        if demanded is not None:
+            reason = demanded.refusal(*args)
             if reason is not None:
-                raise BackendError(f"{self.name} can't run on the {state.backend!r} backend: {reason}")
-            return wanted
-        if wanted != "torch" and not self._is_tiny(args[0]):
-            for implementation in self.predicates:
-                if self.passed_over(implementation, *args) is None:
-                    return implementation
+                raise BackendError(f"{self.name} can't run on the {selected!r} backend: {reason}")
+            return demanded.name
+        if selected != "torch" and (machine.interpreter_as_gpu or not self._is_tiny(args[0])):
+            for candidate in self.backends.values():
+                if self.passed_over(candidate, *args) is None:
+                    return candidate.name
         return "reference"
-
-    def _own(self, device: str) -> str:
-        """The implementation that "fused" means on a kind of device."""
-        order: tuple[str, ...] = ("torch",)
-        if device == "cuda":
-            order = ("triton", "torch", "native")  # beside either of the others, "native" is for the CPU only
-        elif device == "cpu":
-            order = ("triton", "native", "torch") if state.interpreting else ("native", "torch")
-        for implementation in order:
-            if implementation in self.predicates:
-                return implementation
-        return next(iter(self.predicates))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastvp.runtime.torch_private import onednn_linear
+
 # PyTorch gives float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN does not.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -21,7 +23,7 @@ def _cpu_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != torch.float32 or not _HAS_ONEDNN or not torch.backends.mkldnn.enabled:
         return a @ b
     weight = b.mT if b.is_contiguous() else b.mT.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+    return onednn_linear(a, weight)
 
 
 def products(a: Tensor, b: Tensor, like: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:

@@ -8,18 +8,16 @@ from torch import Tensor
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.depthwise import reference
-from fastvp.ops.depthwise.stencil import Biases, check_filter, run_stencil, stencil_reason
+from fastvp.ops.depthwise.stencil import STENCIL, Biases, check_filter, run_stencil
 
 
 def _slower_in_2d(
     implementation: str, x: Tensor, weights: Sequence[Tensor], biases: Biases, dilation: int
 ) -> str | None:
     """PyTorch has a good kernel for plain images. Frames of a clip cost it copies, and dilation a slow path."""
-    if x.dim() == 5 or dilation > 1:
+    if not x.is_cpu or x.dim() == 5 or dilation > 1:
         return None
     taps = weights[0].shape[2] * weights[0].shape[3]
-    if x.device.type == "cuda":
-        return "PyTorch launches so small a convolution sooner" if x.numel() * taps < 2**24 else None
     if x.shape[1] == 1 and taps <= 9:
         return "one channel leaves most of the stencil's vectors idle"
     if x.numel() > 2**22:  # PyTorch's outputs then come on fresh small pages
@@ -34,7 +32,7 @@ def _slower_in_2d(
     return None
 
 
-DWCONV2D = Op("dwconv2d", slower=_slower_in_2d, least=2**9, native=stencil_reason)
+DWCONV2D = Op("dwconv2d", STENCIL, slower=_slower_in_2d, least=2**9)
 
 
 def dwconv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: int = 1) -> Tensor:
@@ -50,6 +48,7 @@ def dwconv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: in
         raise TypeError(f"dilation must be an int; got {type(dilation).__name__}")
     if dilation < 1:
         raise ValueError(f"dilation must be at least 1; got {dilation}")
-    if DWCONV2D.choose(x, [weight], [bias], dilation) == "reference":
+    backend = DWCONV2D.choose(x, [weight], [bias], dilation)
+    if backend == "reference":
         return reference.dwconv2d(x, weight, bias, dilation)
-    return run_stencil(x, [weight], [bias], dilation)
+    return run_stencil(x, [weight], [bias], dilation, backend)

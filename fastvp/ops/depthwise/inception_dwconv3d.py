@@ -7,9 +7,9 @@ from torch import Tensor
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.depthwise import reference
-from fastvp.ops.depthwise.stencil import Biases, check_filter, run_stencil, stencil_reason
+from fastvp.ops.depthwise.stencil import STENCIL, Biases, check_filter, run_stencil
 
-INCEPTION = Op("inception_dwconv3d", least=2**9, native=stencil_reason)
+INCEPTION = Op("inception_dwconv3d", STENCIL, least=2**9)
 
 
 def inception_dwconv3d(x: Tensor, weights: Sequence[Tensor], biases: Biases | None = None) -> Tensor:
@@ -31,6 +31,7 @@ def inception_dwconv3d(x: Tensor, weights: Sequence[Tensor], biases: Biases | No
     covered = sum(weight.shape[0] for weight in weights)
     if covered > x.shape[1]:
         raise ValueError(f"weights cover {covered} channels, and x has only {x.shape[1]}")
-    if INCEPTION.choose(x, weights, biases, 1) == "reference":
+    backend = INCEPTION.choose(x, weights, biases, 1)
+    if backend == "reference":
         return reference.inception_dwconv3d(x, weights, biases)
-    return run_stencil(x, weights, biases, 1)
+    return run_stencil(x, weights, biases, 1, backend)

@@ -1,19 +1,18 @@
 """Linear layers over the last dimension, with the bias, ReLU and residual in the products' epilogues."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastvp.csrc.linear import bindings as gemm
+from fastvp.csrc.linear import bindings
 from fastvp.csrc.runtime import cpu
+from fastvp.ops.core.backends import Backends, CppBackend, TorchBackend
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import Op, dtype_reason
-from fastvp.ops.core.native import cpu_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
-from fastvp.ops.linear import reference
+from fastvp.ops.linear import reference, torch_path
 
 #: 16-bit products are cheap beside the memory of large results, so backward makes hidden layers this big again.
 REMADE_FROM = 2**22
@@ -24,8 +23,25 @@ def _has_wide_vectors() -> bool:
     return cpu.instruction_set() != "portable"
 
 
-def _native_reason(x: Tensor, *_: Any) -> str | None:
-    return cpu_reason("linear", x)
+class LinearPath(Protocol):
+    """Matrix products with their epilogues. Results are contiguous."""
+
+    def product(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        addend: Tensor | None = None,
+        gate: Tensor | None = None,
+        relu: bool = False,
+    ) -> Tensor:
+        """`a @ b + bias + addend`, through a ReLU if asked, and zero wherever `gate` is not positive."""
+
+    def parameter_gradients(self, grad: Tensor, x: Tensor, with_bias: bool) -> list[Tensor]:
+        """`grad.T @ x` and, if asked, `grad.sum(0)`."""
+
+
+LINEAR = Backends[LinearPath](CppBackend("linear", bindings), TorchBackend(torch_path), pytorch=torch_path)
 
 
 def _slower(implementation: str, x: Tensor, weights: Sequence[Tensor], residual: Tensor | None) -> str | None:
@@ -36,36 +52,24 @@ def _slower(implementation: str, x: Tensor, weights: Sequence[Tensor], residual:
     return None
 
 
-MLP = Op("mlp", _slower, least=2**11, native=_native_reason, torch=dtype_reason)
+MLP = Op("mlp", LINEAR, _slower, least=2**11)
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool) -> Tensor:
-    if relu and bias is not None:
-        return torch._addmm_activation(bias.contiguous(), x, weight.T)  # cuBLASLt's epilogue
-    if addend is not None and bias is None:
-        return torch.addmm(addend, x, weight.T)
-    y = F.linear(x, weight, bias)
-    return y.relu_() if relu else y if addend is None else y.add_(addend)
-
-
-@operator("mlp")
+@operator("mlp", LINEAR, lambda x, weights, *_: 2 * x[0] * sum(weight.numel() for weight in weights))
 def _forward(
     x: Tensor,
     weights: list[Tensor],
     biases: list[Tensor],
     residual: Tensor | None,
     all_hidden: bool,
-    implementation: str,
+    path: LinearPath,
 ) -> list[Tensor]:
     """Every layer's output. With `all_hidden` the last layer has a ReLU too."""
     outputs = []
     for index, weight in enumerate(weights):
         bias, hidden = biases[index] if biases else None, all_hidden or index + 1 < len(weights)
         addend = None if hidden else residual
-        if implementation == "native":
-            x = gemm.product(x, weight.T, bias, addend, relu=hidden)
-        else:
-            x = _layer(x, weight, bias, addend, hidden).contiguous()
+        x = path.product(x, weight.T, bias, addend, relu=hidden)
         outputs.append(x)
     return outputs
 
@@ -75,15 +79,10 @@ def _(x: Tensor, weights: list[Tensor], *_: Any) -> list[Tensor]:
     return [x.new_empty((x.shape[0], weight.shape[0])) for weight in weights]
 
 
-@operator("mlp_input_backward")
-def _input_gradient(grad: Tensor, weight: Tensor, hidden: Tensor | None, implementation: str) -> Tensor:
+@operator("mlp_input_backward", LINEAR, lambda grad, weight, *_: 2 * grad.numel() * weight[1])
+def _input_gradient(grad: Tensor, weight: Tensor, hidden: Tensor | None, path: LinearPath) -> Tensor:
     """One layer's, taken on through the ReLU that gave `hidden`."""
-    if implementation == "native":
-        return gemm.product(grad, weight, gate=hidden)
-    result = grad @ weight
-    if hidden is not None:
-        torch.ops.aten.threshold_backward.grad_input(result, hidden, 0, grad_input=result)
-    return result
+    return path.product(grad, weight, gate=hidden)
 
 
 @_input_gradient.register_fake
@@ -91,12 +90,10 @@ def _(grad: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return grad.new_empty((grad.shape[0], weight.shape[1]))
 
 
-@operator("mlp_parameter_backward")
-def _parameter_gradients(grad: Tensor, x: Tensor, has_bias: bool, implementation: str) -> list[Tensor]:
+@operator("mlp_parameter_backward", LINEAR, lambda grad, x, *_: 2 * grad.numel() * x[1])
+def _parameter_gradients(grad: Tensor, x: Tensor, has_bias: bool, path: LinearPath) -> list[Tensor]:
     """One layer's weight's and, if it has one, its bias's."""
-    if implementation == "native":
-        return list(gemm.parameter_gradients(grad.contiguous(), x)[: 1 + has_bias])
-    return [grad.T @ x, grad.sum(0)] if has_bias else [grad.T @ x]
+    return path.parameter_gradients(grad, x, has_bias)
 
 
 @_parameter_gradients.register_fake

@@ -10,7 +10,10 @@ EPS = 1e-6
 def unit_vectors(features: Tensor) -> Tensor:
     """(B, T, C, h, w) -> (B, T, C, N), with every patch divided by its length."""
     patches = features.flatten(3)
-    return patches / (torch.linalg.vector_norm(patches, dim=2, keepdim=True) + EPS)
+    wide = (
+        patches.float() if patches.dtype == torch.float16 else patches
+    )  # which holds no long patch's length
+    return (wide / (torch.linalg.vector_norm(wide, dim=2, keepdim=True) + EPS)).to(patches.dtype)
 
 
 def motion_matrices(features: Tensor) -> Tensor:

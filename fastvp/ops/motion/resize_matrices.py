@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from fastvp.ops.core.backends import Backends, TorchBackend
 from fastvp.ops.core.checks import check_tensor
-from fastvp.ops.core.dispatch import Op, dtype_reason
+from fastvp.ops.core.dispatch import Op
 from fastvp.ops.motion import reference
 
 Size = tuple[int, int]
 
-_OP = Op("resize_matrices", least=2**10, torch=dtype_reason)
+_OP = Op("resize_matrices", Backends(TorchBackend(None), pytorch=None), least=2**10)  # it has no primitives
 # Never evicted: a captured CUDA graph may read any of them.
 _MATRICES: dict[tuple[int, int, bool, torch.device, torch.dtype], Tensor] = {}
 

@@ -1,24 +1,25 @@
 """What batch norm and group norm share: four passes over memory, and the rules for choosing who runs them."""
 
-import importlib
-from typing import cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastvp.interfaces.norm import Passes
+from fastvp.csrc.norm import bindings
+from fastvp.interfaces.norm import NormPath
+from fastvp.ops.core.backends import Backends, CppBackend, TritonBackend
 from fastvp.ops.core.checks import check_dtype, check_tensor
-from fastvp.ops.core.dispatch import Op, triton_reason
-from fastvp.ops.core.native import cpu_reason
+from fastvp.ops.core.dispatch import Op
+from fastvp.ops.norm import torch_path
 
 
-def passes(implementation: str) -> Passes:
-    module = "kernels.norm.passes" if implementation == "triton" else "csrc.norm.bindings"
-    return cast(Passes, importlib.import_module(f"fastvp.{module}"))
+def _candidates(architecture: int) -> Sequence[NormPath]:
+    from fastvp.kernels.norm.passes import candidates
+
+    return candidates(architecture)
 
 
-def _native_reason(x: Tensor) -> str | None:
-    return cpu_reason("norm", x)
+NORM = Backends[NormPath](TritonBackend(_candidates), CppBackend("norm", bindings), pytorch=torch_path)
 
 
 def norm_op(name: str, narrowest: int) -> Op:
@@ -27,11 +28,11 @@ def norm_op(name: str, narrowest: int) -> Op:
     def slower(implementation: str, x: Tensor) -> str | None:
         if x.shape[1] > 1 and x.stride(1) != 1:
             return "the channels are not innermost in memory"
-        if implementation == "native" and x.shape[1] < narrowest:
+        if implementation == "cpp" and x.shape[1] < narrowest:
             return "so few channels leave much of a vector idle"
         return None
 
-    return Op(name, slower, least=2**9, triton=triton_reason, native=_native_reason)
+    return Op(name, NORM, slower, least=2**9)
 
 
 def check_channels(x: Tensor, count: int, **vectors: Tensor | None) -> None:

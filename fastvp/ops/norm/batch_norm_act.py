@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvp.interfaces.norm import Norm
+from fastvp.interfaces.norm import Norm, NormPath
 from fastvp.ops.core.checks import check_dtype, check_tensor
 from fastvp.ops.core.dispatch import reference_only
 from fastvp.ops.core.registration import operator
 from fastvp.ops.norm import reference
-from fastvp.ops.norm.backends import check_channels, norm_op, passes, split_residual
+from fastvp.ops.norm.backends import NORM, check_channels, norm_op, split_residual
 
 BATCH_NORM_ACT = norm_op("batch_norm_act", narrowest=16)
 
@@ -21,7 +21,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.contiguous().view(1, -1, 1, x.shape[-1])
 
 
-@operator("batch_norm_act")
+@operator("batch_norm_act", NORM)
 def _forward(
     x: Tensor,
     weight: Tensor,
@@ -31,12 +31,12 @@ def _forward(
     var: Tensor | None,
     eps: float,
     slope: float,
-    implementation: str,
+    path: NormPath,
 ) -> tuple[Tensor, Tensor]:
-    run, rows = passes(implementation), _rows(x)
-    moments = run.moments(rows) if mean is None or var is None else torch.stack([mean, var])[:, None]
+    rows = _rows(x)
+    moments = path.moments(rows) if mean is None or var is None else torch.stack([mean, var])[:, None]
     norm = Norm(moments, weight.contiguous(), bias.contiguous(), eps, slope)
-    return run.forward(rows, norm, None if residual is None else _rows(residual)).view(x.shape), moments
+    return path.forward(rows, norm, None if residual is None else _rows(residual)).view(x.shape), moments
 
 
 @_forward.register_fake
@@ -44,7 +44,7 @@ def _(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), weight.new_empty((2, 1, x.shape[-1]))
 
 
-@operator("batch_norm_act_backward")
+@operator("batch_norm_act_backward", NORM)
 def _backward(
     grad: Tensor,
     x: Tensor,
@@ -54,13 +54,13 @@ def _backward(
     eps: float,
     slope: float,
     training: bool,
-    implementation: str,
+    path: NormPath,
 ) -> tuple[Tensor, Tensor]:
-    run, rows, grad = passes(implementation), _rows(x), _rows(grad)
+    rows, grad = _rows(x), _rows(grad)
     norm = Norm(moments, weight.contiguous(), bias.contiguous(), eps, slope)
-    sums = run.sums(rows, norm, grad)
-    pull = sums * weight if training else torch.zeros_like(sums)
-    return run.backward(rows, norm, grad, pull).view(x.shape), sums
+    sums = path.sums(rows, norm, grad)
+    feedback = sums * weight if training else torch.zeros_like(sums)
+    return path.backward(rows, norm, grad, feedback).view(x.shape), sums
 
 
 @_backward.register_fake

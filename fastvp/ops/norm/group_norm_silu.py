@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvp.interfaces.norm import Norm
+from fastvp.interfaces.norm import Norm, NormPath
 from fastvp.ops.core.checks import check_dtype, check_tensor
 from fastvp.ops.core.registration import operator
 from fastvp.ops.norm import reference
-from fastvp.ops.norm.backends import check_channels, norm_op, passes, split_residual
+from fastvp.ops.norm.backends import NORM, check_channels, norm_op, split_residual
 
 GROUP_NORM_SILU = norm_op("group_norm_silu", narrowest=8)
 
@@ -25,7 +25,7 @@ def _norm(moments: Tensor, weight: Tensor, bias: Tensor, eps: float, upscale: in
     return Norm(moments, weight, bias, eps, None, upscale)
 
 
-@operator("group_norm_silu")
+@operator("group_norm_silu", NORM)
 def _forward(
     x: Tensor,
     weight: Tensor,
@@ -35,18 +35,18 @@ def _forward(
     groups: int,
     eps: float,
     upscale: int,
-    implementation: str,
+    path: NormPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the moments that standardise x, and each shifted channel's mean less its group's."""
-    run, x = passes(implementation), x.contiguous()
-    moments = run.moments(x)
+    x = x.contiguous()
+    moments = path.moments(x)
     mean, var = moments
     shifted = mean + shift
     offset = shifted - _pool(shifted, groups, upscale)
     mean -= offset
     var.copy_(_pool(var.addcmul_(offset, offset), groups, upscale))
     norm = _norm(moments, weight, bias, eps, upscale)
-    return run.forward(x, norm, None if residual is None else residual.contiguous()), moments, offset
+    return path.forward(x, norm, None if residual is None else residual.contiguous()), moments, offset
 
 
 @_forward.register_fake
@@ -56,7 +56,7 @@ def _(x: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return y, weight.new_empty((2, samples, channels)), weight.new_empty((samples, channels))
 
 
-@operator("group_norm_silu_backward")
+@operator("group_norm_silu_backward", NORM)
 def _backward(
     grad: Tensor,
     x: Tensor,
@@ -67,18 +67,18 @@ def _backward(
     groups: int,
     eps: float,
     upscale: int,
-    implementation: str,
+    path: NormPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, of the bias and the weight (stacked), and of the shift."""
-    run, x, grad = passes(implementation), x.contiguous(), grad.contiguous()
+    x, grad = x.contiguous(), grad.contiguous()
     norm = _norm(moments, weight, bias, eps, upscale)
-    sums = run.sums(x, norm, grad)
+    sums = path.sums(x, norm, grad)
     scaled = sums * norm.weight
-    pull = _pool(scaled, groups, upscale)
+    feedback = _pool(scaled, groups, upscale)
     # The shift's gradient is x's, summed over the pixels, which the sums give without another pass.
     rstd = (moments[1] + eps).rsqrt_()
-    grad_shift = (scaled[0] - pull[0]).addcmul_(pull[1], offset * rstd, value=-1).mul_(rstd).sum(0)
-    return run.backward(x, norm, grad, pull), sums.view(2, -1, weight.shape[0]).sum(1), grad_shift
+    grad_shift = (scaled[0] - feedback[0]).addcmul_(feedback[1], offset * rstd, value=-1).mul_(rstd).sum(0)
+    return path.backward(x, norm, grad, feedback), sums.view(2, -1, weight.shape[0]).sum(1), grad_shift
 
 
 @_backward.register_fake

@@ -22,9 +22,14 @@ def batch_norm_act(
     slope: float,
     residual: Tensor | None,
 ) -> Tensor:
-    if running_mean is not None:  # PyTorch wants the parameters and the statistics in one dtype
-        weight, bias = (None if p is None else p.to(running_mean.dtype) for p in (weight, bias))
-    normalised = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    # PyTorch wants the parameters and the statistics in one dtype, and its CPU kernels ignore their strides.
+    dtype = None if running_mean is None else running_mean.dtype
+    weight, bias = (None if p is None else p.to(dtype).contiguous() for p in (weight, bias))
+    statistics = [None if s is None else s.contiguous() for s in (running_mean, running_var)]
+    normalised = F.batch_norm(x, statistics[0], statistics[1], weight, bias, training, momentum, eps)
+    for given, updated in zip((running_mean, running_var), statistics, strict=True):
+        if training and given is not None and updated is not None and not given.is_contiguous():
+            given.copy_(updated)
     return activate(normalised, slope, residual)
 
 
@@ -41,5 +46,5 @@ def group_norm_silu(
     y = x if shift is None else x + shift.to(x.dtype)[:, None, None]
     if upscale > 1:
         y = y.unflatten(1, (upscale, upscale, -1)).permute(0, 3, 4, 1, 5, 2).flatten(4).flatten(2, 3)
-    y = F.silu(F.group_norm(y, groups, weight, bias, eps)).to(x.dtype)
+    y = F.silu(F.group_norm(y, groups, weight.contiguous(), bias.contiguous(), eps)).to(x.dtype)
     return y if residual is None else residual + y

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastvp.ops.composition.compose import compose
+from fastvp.ops.composition.samples import COMPOSE as CASE
 from fastvp.ops.core.dispatch import backend, record
-from tests.contract.cases.compose import CASE, arguments
 from tests.contract.harness import Target, assert_accurate, cast, check, expected, mapped, run, targets
 from tests.contract.layouts import innermost
 
@@ -15,7 +15,7 @@ layouts = pytest.mark.parametrize("layout", [torch.clone, innermost(2)], ids=["c
 
 
 def test_the_reference_is_the_formula():
-    sources, past, future = (x.double() for x in arguments(batch=1, frames=4).values())
+    sources, past, future = (x.double() for x in CASE.arguments(batch=1, frames=4).values())
     p, f = ([x.exp() / x.exp().sum() for x in logits[0]] for logits in (past, future))
     for j, frame in enumerate(compose(sources, past, future)[0]):
         moves = [torch.linalg.multi_dot([torch.eye(15).double(), *p[i:], f[j]]) for i in range(4)]
@@ -25,20 +25,21 @@ def test_the_reference_is_the_formula():
 
 @layouts
 def test_products_large_enough_for_onednn(layout):
-    given = arguments(channels=256, height=16, width=16)
+    given = CASE.arguments(channels=256, height=16, width=16)
     check(Target(CASE, "torch", "cpu"), given, layout=layout)
 
 
 @pytest.mark.parametrize("target", targets(where=lambda case: case.op == "compose")[:1])
 def test_large_tiles(target, monkeypatch):
-    monkeypatch.setattr("fastvp.kernels.composition.steps._ENOUGH_PROGRAMS", 1)
-    check(target, arguments(batch=1, frames=2, channels=130, height=10, width=13), layout=innermost(2))
+    steps = pytest.importorskip("fastvp.kernels.composition.steps")
+    monkeypatch.setattr(steps, "candidates", lambda _: [steps.Tiles(wide_from=1)])
+    check(target, CASE.arguments(batch=1, frames=2, channels=130, height=10, width=13), layout=innermost(2))
 
 
 @fast
 def test_float16_with_weights_below_its_range(target):
     """One logit takes most of each softmax. The rest weigh about 1e-8, which float16 rounds to zero."""
-    given = arguments(batch=1, frames=2, ahead=1, channels=2, height=12, width=12)
+    given = CASE.arguments(batch=1, frames=2, ahead=1, channels=2, height=12, width=12)
     given["past"][..., 0, 0] = given["future"][..., 0, 0] = 19
     given = mapped(given, lambda _, x: x.half())
     results = run(target, given)
@@ -49,7 +50,7 @@ def test_float16_with_weights_below_its_range(target):
 
 @fast
 def test_columns_lighter_than_epsilon_fade(target):
-    given = arguments()
+    given = CASE.arguments()
     given["future"] -= torch.linspace(0, 20, 15)
     check(target, given)
 
@@ -57,13 +58,13 @@ def test_columns_lighter_than_epsilon_fade(target):
 @fast
 @pytest.mark.parametrize("shift", [-3e4, 3e4])
 def test_logits_far_from_zero(target, shift):
-    check(target, mapped(arguments(), lambda name, x: x if name == "sources" else x + shift))
+    check(target, mapped(CASE.arguments(), lambda name, x: x if name == "sources" else x + shift))
 
 
 @fast
 def test_masked_logits(target):
     """The first tile of each matrix is masked whole."""
-    given = arguments(batch=1, frames=2, ahead=1, height=6, width=6)
+    given = CASE.arguments(batch=1, frames=2, ahead=1, height=6, width=6)
     for name in "past", "future":
         given[name][:, :, :32] = given[name][..., 3] = -math.inf
     results = run(target, given)
@@ -73,12 +74,12 @@ def test_masked_logits(target):
 
 @fast
 def test_only_the_oldest_source_in_a_long_chain(target):
-    check(target, arguments(batch=1, frames=6, oldest_only=True))
+    check(target, CASE.arguments(batch=1, frames=6, oldest_only=True))
 
 
 @fast
 def test_float32_logits_beside_autocast_sources_are_not_rounded(target):
-    given = mapped(arguments(), lambda name, x: x.half().float() if name == "sources" else x + 1000)
+    given = mapped(CASE.arguments(), lambda name, x: x.half().float() if name == "sources" else x + 1000)
     exact = run(target.reference, mapped(given, lambda _, x: cast(x, torch.float64)))["output 0"]
     result = run(target, given, autocast=torch.float16, backward=False)["output 0"]
     assert (result - exact).norm() < 2e-3 * exact.norm()
@@ -87,7 +88,7 @@ def test_float32_logits_beside_autocast_sources_are_not_rounded(target):
 @fast
 @layouts
 def test_keeps_the_layout_and_no_softmax(target, layout):
-    sources, past, future = (x.to(target.device) for x in arguments().values())
+    sources, past, future = (x.to(target.device) for x in CASE.arguments().values())
     sources = layout(sources).requires_grad_()
     kept = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x)
@@ -99,7 +100,7 @@ def test_keeps_the_layout_and_no_softmax(target, layout):
 
 
 def test_long_chains_send_back_no_subnormal_gradient():
-    sources, past, future = arguments(batch=1, frames=24, height=8, width=8).values()
+    sources, past, future = CASE.arguments(batch=1, frames=24, height=8, width=8).values()
     with backend("torch"):
         (grad,) = torch.autograd.grad(compose(sources.requires_grad_(), past, future).sum() * 1e-6, sources)
     assert grad[:, -1].all() and not grad[:, 0].any()
@@ -109,7 +110,7 @@ def test_long_chains_send_back_no_subnormal_gradient():
 @pytest.mark.parametrize("name", ["reference", "torch"])
 def test_no_future_frames(name):
     with backend(name):
-        assert compose(**arguments(ahead=0)).shape == (2, 0, 5, 3, 5)
+        assert compose(**CASE.arguments(ahead=0)).shape == (2, 0, 5, 3, 5)
 
 
 def test_sources_need_a_frame():
@@ -123,11 +124,11 @@ def test_sources_need_a_frame():
 )
 def test_auto_on_the_cpu(side, dtype, chosen):
     with record() as log:
-        compose(*(x.to(dtype) for x in arguments(height=side, width=side).values()))
+        compose(*(x.to(dtype) for x in CASE.arguments(height=side, width=side).values()))
     assert log == [("compose", chosen)]
 
 
 def test_sharp_logits_in_bfloat16():
     """The gradient of a weight near 1 nearly cancels. Each matrix has one such weight, so take many."""
-    given = mapped(arguments(batch=128, spread=12.0), lambda _, x: x.bfloat16())
+    given = mapped(CASE.arguments(batch=128, spread=12.0), lambda _, x: x.bfloat16())
     check(Target(CASE, "torch", "cpu"), given, torch.bfloat16)

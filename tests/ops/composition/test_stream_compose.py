@@ -5,8 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastvp.ops.composition.samples import STREAM_COMPOSE as CASE
+from fastvp.ops.composition.samples import predict
 from fastvp.ops.composition.stream_compose import stream_compose
-from tests.contract.cases.stream_compose import CASE, arguments, predict
 from tests.contract.harness import Target, check, targets
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -23,20 +24,20 @@ def test_any_grids_and_rows():
     draw = random.Random(0)
     for _ in range(25):
         fine, coarse = ((draw.randint(1, 11), draw.randint(1, 4)) for _ in range(2))
-        given = arguments(frames=draw.randint(1, 4), fine=fine, coarse=coarse, rows=draw.randint(1, 14))
+        given = CASE.arguments(frames=draw.randint(1, 4), fine=fine, coarse=coarse, rows=draw.randint(1, 14))
         check(Target(CASE, "torch", "cpu"), given)
 
 
 @fast
 def test_the_running_maximum_rises_and_falls_past_the_range_of_exp(target):
-    given = arguments(batch=1, fine=(5, 2), coarse=(2, 1), rows=2)
+    given = CASE.arguments(batch=1, fine=(5, 2), coarse=(2, 1), rows=2)
     given["predict"] = lambda past: predict(past) + 300 * past[:, :, :, :1]
     check(target, given)
 
 
 def test_predict_sees_every_row_once_and_no_more_than_asked():
     seen = []
-    given = arguments(fine=(6, 5), rows=4)
+    given = CASE.arguments(fine=(6, 5), rows=4)
     given["predict"] = lambda past: seen.append(past.shape[2]) or predict(past)
     stream_compose(**given)
     assert sum(seen) == 30 and max(seen) == 4
@@ -54,7 +55,7 @@ class Largest(TorchDispatchMode):
 
 def test_tensors_grow_with_the_patches_and_not_their_square():
     def largest(height):
-        given = arguments(batch=1, fine=(height, 8), coarse=(height // 2, 4), rows=8)
+        given = CASE.arguments(batch=1, fine=(height, 8), coarse=(height // 2, 4), rows=8)
         with Largest() as mode:
             stream_compose(**given)
         return mode.elements
@@ -63,7 +64,7 @@ def test_tensors_grow_with_the_patches_and_not_their_square():
 
 
 def test_refuses_to_drop_gradients():
-    given = arguments()
+    given = CASE.arguments()
     given["features"][1].requires_grad_()
     with pytest.raises(ValueError, match=r"features\[1\] requires grad"):
         stream_compose(**given)
@@ -75,4 +76,4 @@ def test_refuses_to_drop_gradients():
 )
 def test_wrong_arguments_are_named(change, words):
     with pytest.raises(ValueError, match=words):
-        stream_compose(**arguments() | change)
+        stream_compose(**CASE.arguments() | change)

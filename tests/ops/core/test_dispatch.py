@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fastvp.kernels.launch import intercept, launch
 from fastvp.ops.core import dispatch
-from fastvp.ops.core.dispatch import BackendError, Op, backend, dtype_reason, record, state, triton_reason
+from fastvp.ops.core.backends import Backends, CppBackend, CudaBackend, TorchBackend, TritonBackend, machine
+from fastvp.ops.core.dispatch import BackendError, backend, record, state
 
 X = torch.zeros(2)
 
@@ -21,30 +21,41 @@ def refuses(*_):
     return "it is Tuesday"
 
 
+def Op(name, slower=None, least=0, **limits):
+    """An op with a backend for each keyword, which refuses what that predicate does."""
+    kinds = {
+        "triton": lambda limits: TritonBackend(list, limits),
+        "native": lambda limits: CppBackend("norm", None, limits),
+        "cuda": lambda limits: CudaBackend(list, limits),
+        "torch": lambda limits: TorchBackend(None, limits),
+    }
+    return dispatch.Op(name, Backends(*(kinds[k](v) for k, v in limits.items()), pytorch=None), slower, least)
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     monkeypatch.setattr(dispatch, "OPS", {})
-    monkeypatch.setattr(state, "interpreting", False)
-    monkeypatch.setattr(state, "has_triton", True)
+    monkeypatch.setattr(machine, "interpreting", False)
+    monkeypatch.setattr(machine, "has_triton", True)
 
 
 def test_auto_takes_the_first_that_serves_and_ends_at_the_reference():
-    assert Op("a", native=serves, torch=serves).choose(X) == "native"
+    assert Op("a", native=serves, torch=serves).choose(X) == "cpp"
     assert Op("b", native=refuses, torch=serves).choose(X) == "torch"
     assert Op("c", native=refuses, torch=refuses).choose(X) == "reference"
 
 
 def test_auto_passes_over_a_slower_implementation_that_can_still_be_named():
-    op = Op("a", lambda name, x: "too small" if name == "native" else None, native=serves, torch=serves)
-    assert (op.choose(X), op.passed_over("native", X)) == ("torch", "too small")
+    op = Op("a", lambda name, x: "too small" if name == "cpp" else None, native=serves, torch=serves)
+    assert (op.choose(X), op.passed_over(op.backends["cpp"], X)) == ("torch", "too small")
     for name in ("native", "fused"):
         with backend(name):
-            assert op.choose(X) == "native"
+            assert op.choose(X) == "cpp"
 
 
 def test_auto_never_takes_the_interpreter():
-    state.interpreting = True
-    op = Op("a", triton=triton_reason, torch=serves)
+    machine.interpreting = True
+    op = Op("a", triton=serves, torch=serves)
     assert op.choose(X) == "torch"
     with backend("triton"):
         assert op.choose(X) == "triton"
@@ -89,7 +100,7 @@ def test_other_threads_see_the_backend():
 
 
 def test_record_lists_calls_but_not_plans():
-    op = Op("a", torch=dtype_reason)
+    op = Op("a", torch=serves)
     with record() as log:
         op.choose(X)
         op.peek(X)
@@ -99,12 +110,13 @@ def test_record_lists_calls_but_not_plans():
 
 
 def test_triton_says_what_it_lacks():
+    triton_reason = TritonBackend(list).refusal
     assert "CUDA device" in triton_reason(X)
-    state.interpreting = True
+    machine.interpreting = True
     assert triton_reason(X) is None
     assert "bfloat16" in triton_reason(X.bfloat16())
     assert "float64" in triton_reason(X.double())
-    state.has_triton = False
+    machine.has_triton = False
     assert triton_reason(X) == "Triton is not installed"
 
 
@@ -133,24 +145,37 @@ def test_export_and_function_transforms_get_the_reference():
     assert torch.vmap(function)(X).tolist() == [-1, -1]
 
 
-def test_an_empty_grid_launches_nothing():
-    launches = []
-    with intercept(lambda *call: launches.append(call)):
-        launch("kernel", (3, 0), 1)
-        launch("kernel", (3, 2), 1, BLOCK=4)
-    assert launches == [("kernel", (3, 2), (1,), {"BLOCK": 4})]
-
-
 def test_auto_leaves_tiny_cpu_inputs_to_the_reference():
     op = Op("sized", least=3, torch=serves)
     assert [op.choose(x) for x in (X, X.half(), torch.zeros(3))] == ["reference", "torch", "torch"]
-    assert "small" in op.passed_over("torch", X)
+    assert "small" in op.passed_over(op.backends["torch"], X)
     with backend("fused"):
         assert op.choose(X) == "torch"
 
 
-def test_fused_on_a_gpu_passes_over_a_cpu_library():
+def test_fused_on_a_gpu_passes_over_a_cpu_library(monkeypatch):
+    monkeypatch.setattr("fastvp.csrc.runtime.cuda.unavailable", lambda _: None)
     with FakeTensorMode(), backend("fused"):
         x = torch.empty(2, device="cuda")
         assert Op("product", native=refuses, torch=serves).choose(x) == "torch"
-        assert Op("stencil", native=serves).choose(x) == "native"
+        assert Op("stencil", native=serves, cuda=serves).choose(x) == "cuda"
+
+
+def test_blocks_that_overlap_in_two_threads_keep_their_own_backend_and_leave_none():
+    barrier, seen = threading.Barrier(2, timeout=30), {}
+
+    def first():
+        with backend("reference"), record() as log:
+            barrier.wait(), barrier.wait()
+            seen["first"] = state.backend, state.log is log
+        barrier.wait()
+
+    thread = threading.Thread(target=first)
+    thread.start()
+    barrier.wait()
+    with backend("torch"), record() as log:
+        barrier.wait(), barrier.wait()
+        seen["second"] = state.backend, state.log is log
+    thread.join()
+    assert seen == {"first": ("reference", True), "second": ("torch", True)}
+    assert (state.backend, state.log) == ("auto", None)

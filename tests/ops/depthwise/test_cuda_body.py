@@ -12,6 +12,7 @@ import torch
 from fastvp.csrc.depthwise import cuda_bindings as depthwise_cuda
 from fastvp.csrc.depthwise import groups
 from fastvp.csrc.runtime import cuda, toolchain
+from fastvp.runtime.launches import intercept
 from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, Problem, inception
 
 pytestmark = pytest.mark.skipif(
@@ -25,7 +26,8 @@ def launches(gxx, tmp_path, capfd):
     """Runs every launch on the host, and lists them."""
     libraries, seen = {}, []
 
-    def run(launch, device, argument):
+    def run(launch):
+        argument = cuda.packed(launch.args)
         if launch.kernel not in libraries:
             path = tmp_path / f"{len(libraries)}.so"
             prelude = ["-include", Path(__file__).with_name("cuda_on_host.h"), "-I", toolchain.SOURCES]
@@ -37,7 +39,7 @@ def launches(gxx, tmp_path, capfd):
         library.launch(library[launch.kernel.name], address, launch.blocks, launch.threads)
         seen.append(launch)
 
-    with cuda.intercept(run):
+    with intercept(run):
         yield seen
     depthwise_cuda._plan.cache_clear()
     assert "runtime error" not in capfd.readouterr().err
@@ -59,7 +61,7 @@ LARGE = {
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_plans(name, launches):
-    SMALL[name].check(depthwise_cuda)
+    SMALL[name].check(depthwise_cuda.Tiles())
     assert [launch.kernel.name for launch in launches] == ["depthwise", "depthwise", "depthwise_reduce"]
 
 
@@ -67,7 +69,7 @@ def test_small_plans(name, launches):
 def test_large_plans(name, launches, monkeypatch):
     monkeypatch.setattr(depthwise_cuda, "_LARGE", 1)
     monkeypatch.setattr(depthwise_cuda, "_FEW_BLOCKS", 6)  # so that a thread takes several strips
-    LARGE[name].check(depthwise_cuda)
+    LARGE[name].check(depthwise_cuda.Tiles())
     assert all("STRIDE = 0" not in launch.kernel.source for launch in launches)
 
 
@@ -78,5 +80,5 @@ def test_offsets_past_32_bits(launches):
     x.copy_(torch.arange(12.0).view(x.shape))
     y = torch.empty_like(x)
     shift = torch.tensor([0.0, 0, 1] * 2)
-    depthwise_cuda.forward(x, y, shift, groups.layout(2, (2, 1, 1, 3, 0)), 1)
+    depthwise_cuda.Tiles().forward(x, y, shift, groups.layout(2, (2, 1, 1, 3, 0)), 1)
     assert y.flatten().tolist() == [1, 2, 0, 4, 5, 0, 7, 8, 0, 10, 11, 0]

@@ -1,12 +1,16 @@
+"""Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
+
 from itertools import pairwise
 
 import torch
 
+from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.linear.mlp import mlp
-from tests.contract.spec import Case
 
 
-def arguments(rows=13, widths=(7, 21, 9), bias=True, residual=True):
+def _mlp_arguments(
+    rows: int = 13, widths: tuple[int, ...] = (7, 21, 9), bias: bool = True, residual: bool = True
+) -> Arguments:
     return {
         "x": torch.randn(rows, widths[0]),
         "weights": [torch.randn(outputs, inputs) / inputs**0.5 for inputs, outputs in pairwise(widths)],
@@ -15,10 +19,10 @@ def arguments(rows=13, widths=(7, 21, 9), bias=True, residual=True):
     }
 
 
-CASE = Case(
+MLP = Sample(
     op="mlp",
     call=mlp,
-    arguments=arguments,
+    arguments=_mlp_arguments,
     variants={
         "one": {"rows": 1, "widths": (1, 1)},
         "linear": {"widths": (33, 48), "bias": False},
@@ -29,4 +33,8 @@ CASE = Case(
     },
     many={"rows": 65_537, "widths": (2, 3)},
     parameters=("weights", "biases"),
+    typical=dict(rows=256, widths=(64, 128, 64)),
 )
+
+
+SAMPLES = [MLP]

@@ -1,0 +1,90 @@
+"""Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
+
+import torch
+from torch import Tensor
+
+from fastvp.ops.composition.compose import compose
+from fastvp.ops.composition.stream_compose import stream_compose
+from fastvp.ops.core.samples import Arguments, Sample
+
+
+def _compose_arguments(
+    batch: int = 2,
+    frames: int = 3,
+    ahead: int = 2,
+    channels: int = 5,
+    height: int = 3,
+    width: int = 5,
+    spread: float = 1.0,
+    oldest_only: bool = False,
+) -> Arguments:
+    patches = height * width
+    sources = torch.randn(batch, frames, channels, height, width)
+    if oldest_only:
+        sources[:, 1:] = 0
+    return {
+        "sources": sources,
+        "past": torch.randn(batch, frames - 1, patches, patches) * spread,
+        "future": torch.randn(batch, ahead, patches, patches) * spread,
+    }
+
+
+COMPOSE = Sample(
+    op="compose",
+    call=compose,
+    arguments=_compose_arguments,
+    variants={
+        "one_frame": {"frames": 1, "ahead": 1},
+        "one_channel": {"channels": 1, "height": 1, "width": 2},
+        "several_tiles": {"batch": 1, "frames": 2, "channels": 67, "height": 7, "width": 10},
+        "oldest_only": {"oldest_only": True},
+        "sharp": {"spread": 6.0},
+        "empty": {"batch": 0},
+    },
+    delicate=("oldest_only",),
+    many={"batch": 65_537, "frames": 2, "ahead": 1, "channels": 1, "height": 1, "width": 2},
+    typical=dict(channels=64, height=16, width=16),
+    innermost={"sources": 2},
+)
+
+
+def predict(past: Tensor) -> Tensor:
+    """Two future frames, from each row alone."""
+    return torch.stack([2 * past.sum(1), past.sum(1).roll(1, -1)], 1)
+
+
+def _stream_compose_arguments(
+    batch: int = 2,
+    frames: int = 2,
+    fine: tuple[int, int] = (3, 3),
+    coarse: tuple[int, int] = (2, 1),
+    rows: int | None = 6,
+) -> Arguments:
+    return {
+        "sources": [torch.randn(batch, frames, 3, *fine), torch.randn(batch, frames, 5, *coarse)],
+        "features": [torch.randn(batch, frames, 5, *fine), torch.randn(batch, frames, 3, *coarse)],
+        "predict": predict,
+        "rows": rows,
+    }
+
+
+STREAM_COMPOSE = Sample(
+    op="stream_compose",
+    call=stream_compose,
+    arguments=_stream_compose_arguments,
+    variants={
+        "one_frame": {"frames": 1},
+        "one_patch": {"fine": (1, 1), "coarse": (1, 1)},
+        "three_frames": {"frames": 3},
+        "default_rows": {"rows": None},
+        "part_of_a_grid_row": {"batch": 1, "fine": (6, 3), "coarse": (3, 2), "rows": 2},
+        "empty": {"batch": 0},
+    },
+    many={"batch": 65_537, "fine": (1, 2), "coarse": (1, 1), "rows": 1},
+    differentiable=False,
+    typical=dict(frames=3, fine=(8, 8), coarse=(4, 4), rows=32),
+    innermost={"sources": 2, "features": 2},
+)
+
+
+SAMPLES = [COMPOSE, STREAM_COMPOSE]

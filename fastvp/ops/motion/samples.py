@@ -1,0 +1,63 @@
+"""Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
+
+import torch
+
+from fastvp.ops.core.samples import Arguments, Sample
+from fastvp.ops.motion.motion_matrices import motion_matrices
+from fastvp.ops.motion.resize_matrices import resize_matrices
+
+
+def _motion_matrices_arguments(
+    batch: int = 2, frames: int = 3, channels: int = 5, height: int = 3, width: int = 5, blank: bool = False
+) -> Arguments:
+    features = torch.randn(batch, frames, channels, height, width)
+    if blank:
+        features[:, 1, :, 0] = 0
+    return {"features": features}
+
+
+MOTION_MATRICES = Sample(
+    op="motion_matrices",
+    call=motion_matrices,
+    arguments=_motion_matrices_arguments,
+    variants={
+        "one_patch": {"height": 1, "width": 1},
+        "one_frame": {"frames": 1},
+        "several_tiles": {"batch": 1, "frames": 2, "channels": 33, "height": 6, "width": 7},
+        "zero_patches": {"blank": True},
+        "wide": {"batch": 1, "channels": 257},
+        "empty": {"batch": 0},
+    },
+    many={"batch": 65_537, "frames": 2, "channels": 2, "height": 1, "width": 2},
+    declines={"triton": ("wide",)},
+    typical=dict(channels=32, height=16, width=16),
+    innermost={"features": 2},
+)
+
+
+def _resize_matrices_arguments(
+    batch: int = 2, frames: int = 3, grid: tuple[int, int] = (5, 7), size: tuple[int, int] = (3, 4)
+) -> Arguments:
+    patches = grid[0] * grid[1]
+    return {"logits": torch.randn(batch, frames, patches, patches), "grid": grid, "size": size}
+
+
+RESIZE_MATRICES = Sample(
+    op="resize_matrices",
+    call=resize_matrices,
+    arguments=_resize_matrices_arguments,
+    variants={
+        "halved": {"grid": (6, 4), "size": (3, 2)},
+        "enlarged": {"grid": (2, 3), "size": (5, 4)},
+        "same": {"size": (5, 7)},
+        "from_one": {"grid": (1, 1)},
+        "to_one": {"size": (1, 1)},
+        "empty": {"batch": 0},
+    },
+    delicate=("halved",),
+    many={"batch": 65_537, "frames": 1, "grid": (1, 2), "size": (1, 1)},
+    typical=dict(grid=(8, 8), size=(4, 4)),
+)
+
+
+SAMPLES = [MOTION_MATRICES, RESIZE_MATRICES]

@@ -1,0 +1,49 @@
+"""The passes of a fused norm in PyTorch. The Triton kernels are checked against them, and fall back to them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastvp.interfaces.norm import Norm
+
+
+def _standardised(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """x in units of its deviation, and the reciprocal of that."""
+    mean, var = norm.moments[:, :, None, None]
+    rstd = (var + norm.eps).rsqrt_()
+    return (x - mean).mul_(rstd), rstd
+
+
+def _before_activation(unit: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+    """The gradient in front of the activation, in the order of x."""
+    samples, height, width, _ = unit.shape
+    cells = grad.view(samples, height, norm.upscale, width, -1).transpose(2, 3)
+    grad, z = cells.reshape(unit.shape).float(), torch.addcmul(norm.bias, unit, norm.weight)
+    if norm.slope is None:
+        return torch.ops.aten.silu_backward(grad, z)
+    return torch.ops.aten.leaky_relu_backward(grad, z, norm.slope, False)
+
+
+def moments(x: Tensor) -> Tensor:
+    var, mean = torch.var_mean(x.float(), (1, 2), correction=0)
+    return torch.stack([mean, var])
+
+
+def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    z = torch.addcmul(norm.bias, _standardised(x, norm)[0], norm.weight)
+    y = F.silu(z, inplace=True) if norm.slope is None else F.leaky_relu_(z, norm.slope)
+    y = y.unflatten(3, (norm.upscale, -1)).transpose(2, 3).reshape(norm.output_shape(x))
+    return (y if residual is None else y.add_(residual)).to(x.dtype)
+
+
+def sums(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+    unit, _ = _standardised(x, norm)
+    g = _before_activation(unit, norm, grad)
+    return torch.stack([g.sum((1, 2)), unit.mul_(g).sum((1, 2))])
+
+
+def backward(x: Tensor, norm: Norm, grad: Tensor, feedback: Tensor) -> Tensor:
+    unit, rstd = _standardised(x, norm)
+    g = _before_activation(unit, norm, grad).mul_(norm.weight)
+    plain, weighted = feedback[:, :, None, None] / (x.shape[1] * x.shape[2])
+    return g.sub_(torch.addcmul(plain, weighted, unit)).mul_(rstd).to(x.dtype)

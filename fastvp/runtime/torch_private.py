@@ -1,0 +1,105 @@
+"""Every private name of PyTorch's that fastvp uses, each with what stands in for it where it is missing."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# The three imports are in PyTorch's own manual, and have no public names.
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_HAS_TRANSFORM_FLAG = hasattr(torch._C, "_are_functorch_transforms_active")
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11 the public test is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is on. Where PyTorch won't say, yes."""
+    if not (_HAS_TRANSFORM_FLAG and _HAS_DUAL_LEVEL):
+        return True
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """A block with autocast off, in a tenth of the time that `torch.autocast` takes."""
+    disable = getattr(torch._C, "_DisableAutocast", None)
+    return disable() if disable else torch.autocast(device_type, enabled=False)
+
+
+def current_stream(device: int) -> int:
+    """The handle of a GPU's current stream, without making a `Stream`."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw(device) if raw else torch.cuda.current_stream(device).cuda_stream
+
+
+def driver_version() -> int:
+    """The CUDA version of the driver, such as 13000, or 0 if neither `cuda-bindings` nor PyTorch gives it."""
+    try:
+        from cuda.bindings import driver
+
+        return int(driver.cuDriverGetVersion()[1])
+    except (ImportError, RuntimeError):
+        return getattr(torch._C, "_cuda_getDriverVersion", int)()
+
+
+def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`relu(x @ weight.T + bias)`, as cuBLASLt's epilogue on an NVIDIA GPU. Apple's MPS has no such kernel."""
+    if x.is_cuda and hasattr(torch, "_addmm_activation"):
+        return torch._addmm_activation(bias.contiguous(), x, weight.T)
+    return torch.nn.functional.linear(x, weight, bias).relu_()
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` on oneDNN, where PyTorch would give float32 to MKL."""
+    linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return linear(x, weight, None, "none", [], "") if linear else x @ weight.T
+
+
+@torch.compiler.assume_constant_result
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether this processor has bfloat16 products (AVX512-BF16, which AMX processors have too)."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether a checkpoint or offloading decides what autograd keeps. Where PyTorch won't say, yes."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None
+
+
+def write_count(x: Tensor) -> int:
+    """How many times a tensor has been written in place."""
+    return getattr(x, "_version", 0)
+
+
+def suggest_memory_format(x: Tensor) -> torch.memory_format:
+    """The layout that PyTorch takes a tensor to have when it chooses that of a result."""
+    suggest: Callable[[Tensor], torch.memory_format] | None
+    if suggest := getattr(getattr(torch, "_prims_common", None), "suggest_memory_format", None):
+        return suggest(x)
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
+    return last if x.is_contiguous(memory_format=last) and not x.is_contiguous() else torch.contiguous_format
+
+
+def _foreach(name: str) -> Callable[[list[Tensor], Any], None]:
+    """`Tensor.NAME(other)` over a list, in few launches. `other` is a list as long, or one value for all."""
+
+    def one_by_one(tensors: list[Tensor], other: Any) -> None:
+        others = other if isinstance(other, list | tuple) else [other] * len(tensors)
+        for x, y in zip(tensors, others, strict=True):
+            getattr(x, name)(y)
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+foreach_add_, foreach_mul_, foreach_copy_, foreach_lerp_ = map(_foreach, ("add_", "mul_", "copy_", "lerp_"))
