@@ -2,10 +2,12 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from fastvp.ops.composition import reference as composition
 from fastvp.ops.core.backends import machine
 from fastvp.ops.core.dispatch import OPS, backend, record
 from fastvp.ops.core.samples import Sample, samples
@@ -174,9 +176,10 @@ def assert_accurate(results, stock, exact, dtype=torch.float32):
 
 
 def expected(target, arguments, autocast=None, **options):
-    """What the reference gives in the arguments' dtypes, and in float64."""
+    """What stock PyTorch gives in the arguments' dtypes, and in float64."""
     exact = run(target.reference, mapped(arguments, lambda _, x: cast(x, torch.float64)), **options)
-    return run(target.reference, arguments, autocast=autocast, **options), exact
+    with patch.object(composition, "compose", composition.multiply_out):  # the reference widens float16
+        return run(target.reference, arguments, autocast=autocast, **options), exact
 
 
 def check(target, arguments, dtype=torch.float32, **options):
