@@ -7,6 +7,7 @@ from fastvp.models.base import VideoPredictor
 from fastvp.models.mmvp import config as mmvp
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.mmvp.model import MMVP
+from fastvp.models.settings import overridden
 from fastvp.models.siam import config as siam
 from fastvp.models.siam.config import SIAMConfig
 from fastvp.models.siam.model import SIAM
@@ -55,7 +56,7 @@ def configure(preset: str, **overrides: Any) -> Config:
     settings = [field.name for field in dataclasses.fields(config)]
     if unknown := [name for name in overrides if name not in settings]:
         raise ValueError(f"{preset} has no setting {unknown[0]!r}; it has {', '.join(settings)}")
-    return dataclasses.replace(config, **overrides)
+    return overridden(config, **overrides)
 
 
 def build(config: Config) -> VideoPredictor:

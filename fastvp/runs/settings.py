@@ -7,6 +7,7 @@ from typing import Any
 
 from fastvp.data import DataOptions
 from fastvp.models.presets import Config, configure
+from fastvp.models.settings import overridden
 from fastvp.runs.recipes import RECIPES, Recipe
 from fastvp.runs.values import convert, read_yaml, setting_name
 
@@ -44,7 +45,7 @@ class Settings:
         return Settings(
             self.preset,
             replace(self.recipe, **recipe),
-            replace(self.model, **convert(type(self.model), groups["model"], "model.")),
+            overridden(self.model, **convert(type(self.model), groups["model"], "model.")),
             replace(self.data, **convert(DataOptions, groups["data"], "data.")),
         )
 

@@ -217,7 +217,7 @@ def test_autocast_returns_the_frames_dtype(device):
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 def test_compiles_as_one_graph(recompute, monkeypatch, device):
     torch.compiler.reset()  # or the sizes of other tests make this one trace symbolic ones, for a minute
-    monkeypatch.setattr(fastvp.nn.layers, "CHUNKS", 2)
+    monkeypatch.setattr("fastvp.nn.predictor.layers.CHUNKS", 2)
     model = tiny(recompute=recompute, decoder_blocks=0, enhancer_blocks=0).to(device)
     compiled = copy.deepcopy(model)
     compiled.compile(fullgraph=True, backend="aot_eager")

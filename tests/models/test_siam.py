@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastvp.models.presets import create_model
 from fastvp.models.siam.config import PRESETS, SIAMConfig
 from fastvp.models.siam.model import SIAM
 from fastvp.nn.mixers.modules import MIXERS, DaMiBlock, SpatialMixer, SpatiotemporalMixer, TemporalMixer
@@ -246,11 +247,10 @@ def test_outputs_are_cut_and_rolled_out():
 
 
 def test_out_frames_follows_in_frames_unless_set():
-    config = dataclasses.replace(SIAMConfig(), in_frames=4, mixers=["temporal"])
-    assert (config.out_frames, config.mixers) == (4, ("temporal",))
-    assert dataclasses.replace(config, in_frames=6).out_frames == 6
-    assert dataclasses.replace(config, in_frames=6, out_frames=4).out_frames == 4
-    assert dataclasses.replace(SIAMConfig(out_frames=10), in_frames=6).out_frames == 10
+    config = create_model("siam-taxibj", in_frames=2, blocks=1, mixers=["temporal"]).config
+    assert (config.out_frames, config.mixers) == (2, ("temporal",))
+    assert SIAMConfig(in_frames=6).out_frames == 6
+    assert SIAMConfig(in_frames=6, out_frames=SIAMConfig().out_frames).out_frames == 10
     saved = dataclasses.asdict(config)
     assert type(saved["out_frames"]) is int
     assert SIAMConfig(**json.loads(json.dumps(saved))) == config

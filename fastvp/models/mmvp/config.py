@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fastvp.models.base import check_counts
+from fastvp.models.settings import check_counts, check_flags
 from fastvp.nn.predictor.module import check_lengths
 
 SOURCES = ("frames", "f0", "f1")
@@ -11,7 +11,27 @@ SOURCES = ("frames", "f0", "f1")
 
 @dataclass(frozen=True)
 class MMVPConfig:
-    """The defaults are `mmvp-ucf`. docs/mmvp.md describes each setting."""
+    """The settings of an MMVP. The defaults are those of `mmvp-ucf`.
+
+    Attributes:
+        channels: Of each frame.
+        in_frames: The number of observed frames, T.
+        out_frames: The number of frames that one pass predicts, T'.
+        width: The encoder's first width. Its features f0 to f3 have 1, 2, 4 and 8 times as many channels.
+        motion_width: The matrix predictor's width.
+        downsample: The three down blocks' factors, each 2 or 4, after a pixel-unshuffle by 2.
+        predictor: "unet", which maps 4 frames to 1, or "direct", which maps 2 or more to any number.
+        filter_block: Whether f2 and f3 are filtered before the motion matrices compare them.
+        filter_width: Of the fine grid's filter block, `width` by default. The coarse one is twice as wide.
+        enhancer_width: `width // 2` by default.
+        sources: What is composed beside f2 and f3: any of "frames", "f0" and "f1".
+        encoder_blocks: The number of RRDBs in the encoder.
+        decoder_blocks: The number of RRDBs in the decoder.
+        enhancer_blocks: The number of RRDBs in the enhancer.
+        offset: Subtracted from the frames, and added to the output.
+        recompute: Whether training keeps less for backward, and computes it again.
+        gain: Multiplies the frames after the offset, and divides the output.
+    """
 
     channels: int = 3
     in_frames: int = 4
@@ -21,14 +41,15 @@ class MMVPConfig:
     downsample: tuple[int, int, int] = (2, 4, 2)
     predictor: str = "unet"
     filter_block: bool = True
-    filter_width: int | None = None  # of the fine grid's filter block; `width` unless given
-    enhancer_width: int | None = None  # `width // 2` unless given
-    sources: tuple[str, ...] = ("frames", "f1")  # composed beside f2 and f3
+    filter_width: int | None = None
+    enhancer_width: int | None = None
+    sources: tuple[str, ...] = ("frames", "f1")
     encoder_blocks: int = 2
     decoder_blocks: int = 2
     enhancer_blocks: int = 2
     offset: float = 0.5
     recompute: bool = False
+    gain: float = 1.0
 
     def __post_init__(self) -> None:
         check_counts(self, 1, "channels", "in_frames", "out_frames", "motion_width")
@@ -39,11 +60,11 @@ class MMVPConfig:
         if self.enhancer_width is not None:
             check_counts(self, 2, "enhancer_width")
         check_lengths(self.predictor, self.in_frames, self.out_frames)
-        for name in ("filter_block", "recompute"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name} must be true or false; got {getattr(self, name)!r}")
+        check_flags(self, "filter_block", "recompute")
         if type(self.offset) not in (int, float) or not math.isfinite(self.offset):
             raise ValueError(f"offset must be a finite number; got {self.offset!r}")
+        if type(self.gain) not in (int, float) or not 0 < self.gain < math.inf:
+            raise ValueError(f"gain must be a positive, finite number; got {self.gain!r}")
         factors = self.downsample
         if (
             not isinstance(factors, list | tuple)

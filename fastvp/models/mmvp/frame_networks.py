@@ -8,25 +8,18 @@ from torch.nn import functional as F
 
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.nn.dense import RRDB
-from fastvp.nn.fusion import recomputed
-from fastvp.ops.core.dispatch import reference_only
+from fastvp.nn.fusion import fusable_conv, is_unobserved, recomputed
+from fastvp.nn.layout import shuffle_pixels, unshuffle_pixels
 
 
-def _unshuffle(x: Tensor) -> Tensor:
-    """Pixel-unshuffle by 2, into channels-last, which PyTorch's own gives up on a GPU."""
-    if reference_only() and x.numel():
-        return F.pixel_unshuffle(x, 2)
-    return x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 2, 4, 1, 3, 5).flatten(3).movedim(3, 1)
-
-
-def _shuffle(x: Tensor) -> Tensor:
-    """Undo `_unshuffle`."""
-    if reference_only() and x.numel():
-        return F.pixel_shuffle(x, 2)
-    return x.unflatten(1, (-1, 2, 2)).permute(0, 4, 2, 5, 3, 1).flatten(3, 4).flatten(1, 2).movedim(3, 1)
+def _relu_after(layer: nn.Module, x: Tensor) -> Tensor:
+    """In place, unless a hook may hold the layer's output, or another kind of layer may need it."""
+    return F.relu(layer(x), inplace=type(layer) is nn.Conv2d and is_unobserved(layer))
 
 
 class RRDBStack(nn.ModuleList):
+    """RRDBs in a row. With `recompute`, backward keeps only the input of each."""
+
     def __init__(self, width: int, count: int, recompute: bool) -> None:
         super().__init__(RRDB(width) for _ in range(count))
         self.recompute = recompute
@@ -47,8 +40,15 @@ class Down(nn.Module):
         self.conv2 = nn.Conv2d(2 * width, 2 * width, 3, 1, 1)
         self.shortcut = nn.Conv2d(width, 2 * width, 1, 2)
 
+    def _shortcut(self, x: Tensor) -> Tensor:
+        """On AVX2, PyTorch's backward pass of a narrow, strided, channels-last 1x1 convolution corrupts memory."""
+        conv = self.shortcut
+        if fusable_conv(conv, (1, 1), stride=2):
+            return F.conv2d(F.avg_pool2d(x, 1, 2), conv.weight, conv.bias)
+        return conv(x.contiguous())
+
     def forward(self, x: Tensor) -> Tensor:
-        y = F.relu(self.conv2(F.relu(self.conv1(x), inplace=True)), inplace=True) + self.shortcut(x)
+        y = _relu_after(self.conv2, _relu_after(self.conv1, x)) + self._shortcut(x)
         return F.leaky_relu(F.max_pool2d(y, 2) if self.factor == 4 else y, inplace=True)
 
 
@@ -62,10 +62,12 @@ class Up(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor | None) -> Tensor:
         y = self.up(x)
-        return F.relu(self.conv(y if skip is None else torch.cat([skip, y], 1)), inplace=True)
+        return _relu_after(self.conv, y if skip is None else torch.cat([skip, y], 1))
 
 
 class Encoder(nn.Module):
+    """Images (B, C, H, W) to features at four scales, each twice as wide as the one before."""
+
     def __init__(self, config: MMVPConfig) -> None:
         super().__init__()
         self.stem = nn.Conv2d(4 * config.channels, config.width, 3, padding=1)
@@ -74,13 +76,15 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """The features f0 to f3."""
-        features = [self.rrdbs(self.stem(_unshuffle(images)))]
+        features = [self.rrdbs(self.stem(unshuffle_pixels(images)))]
         for down in self.downs:
             features.append(down(features[-1]))
         return features
 
 
 class Decoder(nn.Module):
+    """Composed features to images (B, C, H, W)."""
+
     def __init__(self, config: MMVPConfig) -> None:
         super().__init__()
         self.ups = nn.ModuleList(
@@ -94,10 +98,12 @@ class Decoder(nn.Module):
         """An image from the composed f3, and the composed f2, f1 and f0 where they are in use."""
         for up, skip in zip(self.ups, skips, strict=True):
             x = up(x, skip)
-        return _shuffle(self.head(self.rrdbs(x)))
+        return shuffle_pixels(self.head(self.rrdbs(x)))
 
 
 class Enhancer(nn.Module):
+    """Refines the decoded image at full resolution, beside the composed frame if that is in use."""
+
     def __init__(self, config: MMVPConfig) -> None:
         super().__init__()
         width = config.enhancer_width or config.width // 2

@@ -1,32 +1,72 @@
 """MMVP: motion-matrix-based video prediction (Zhong et al., ICCV 2023)."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastvp.models.base import VideoPredictor, pad_frames
+from fastvp.models.base import PatchMotion, VideoPredictor
 from fastvp.models.mmvp.config import MMVPConfig
-from fastvp.models.mmvp.frame_networks import Decoder, Encoder, Enhancer
+from fastvp.models.mmvp.frame_networks import Decoder, Down, Encoder, Enhancer, RRDBStack, Up
 from fastvp.models.mmvp.grids import from_grid, to_grid
+from fastvp.models.per_image import is_per_image, is_unwatched
+from fastvp.models.window import keep_last, pad_frames
+from fastvp.nn.fusion import fusion_enabled
+from fastvp.nn.layout import arrange_images
 from fastvp.nn.predictor.module import ConvNorm, MatrixPredictor
-from fastvp.ops.composition.stream_compose import compose_grids, stream_compose
+from fastvp.ops.composition.compose import compose
+from fastvp.ops.composition.stream_compose import stream_compose
 from fastvp.ops.core.checks import check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import reference_only
 from fastvp.ops.motion.motion_matrices import motion_matrices
+from fastvp.ops.motion.resize_matrices import resize_matrices
 
 #: Inference holds no layer of the predictor, and no group of frames in the encoder, with more values than this.
 BUDGET = 2**26
+_OWN_LAYERS = (Encoder, Decoder, Enhancer, RRDBStack, Down, Up, ConvNorm)
+_DEFAULTS = MMVPConfig()
+
+#: One tensor for the fine grid and one for the coarse.
+Pair = tuple[Tensor, Tensor]
 
 
 class Matrices(NamedTuple):
-    """The fine grid's logits, before any softmax. Entry (p, q) takes patch p to patch q of the next frame."""
+    """The fine grid's logits, before any softmax. Entry (p, q) takes patch p to patch q of the next frame.
 
-    past: Tensor  # (B, T - 1, N, N)
-    future: Tensor  # (B, T', N, N)
+    Attributes:
+        past: (B, T - 1, N, N), between the observed frames.
+        future: (B, T', N, N), from the last observed frame to each predicted one.
+        grid: The patches down and across, whose product is N.
+    """
+
+    past: Tensor
+    future: Tensor
     grid: tuple[int, int]
+
+
+class Encoded(NamedTuple):
+    """Observed frames as the rest of the model reads them. Each tensor starts with (B, T)."""
+
+    sources: Pair  # what is moved to the future
+    features: Pair  # f2 and f3, which the motion matrices compare once they are filtered
+    shapes: list[torch.Size]  # the (C, H, W) of each part of the fine source
+    dtype: torch.dtype  # of the frames
+    filtered: bool = False
+    past: Pair | None = None  # the motion matrices, if they are formed already
+
+
+def _grid(x: Tensor) -> tuple[int, int]:
+    return x.shape[-2], x.shape[-1]
+
+
+def _keep_last(old: Pair, new: Pair, count: int) -> Pair:
+    return keep_last(old[0], new[0], count), keep_last(old[1], new[1], count)
+
+
+def _past(features: Pair) -> Pair:
+    return motion_matrices(features[0]), motion_matrices(features[1])
 
 
 def _filter(inputs: int, width: int) -> nn.Module:
@@ -36,28 +76,39 @@ def _filter(inputs: int, width: int) -> nn.Module:
 class MMVP(VideoPredictor):
     """Predicts how patches move, moves the observed frames' features that way, and decodes them.
 
-    `predictor` replaces the matrix predictor. It is called as `predictor(logits, grid)` and maps
-    (B, T - 1, N, N) to (B, T', N, N). If its `independent_rows` is true, inference may give it a few rows at
-    a time.
+    Args:
+        config: The settings. The default is `mmvp-ucf`.
+        predictor: A module to replace the matrix predictor. It is called as `predictor(logits, grid)` and maps
+            (B, T - 1, N, N) to (B, T', N, N). If its `independent_rows` is true, inference may give it a few
+            rows at a time. The name `config.predictor`, which `PyTorchModelHubMixin` passes, replaces nothing.
+
+    Example:
+        >>> model = fastvp.MMVP(fastvp.MMVPConfig(width=8))
+        >>> model(torch.rand(2, 4, 3, 64, 64)).shape
+        torch.Size([2, 1, 3, 64, 64])
     """
 
     config: MMVPConfig
 
-    def __init__(self, config: MMVPConfig | None = None, predictor: nn.Module | None = None) -> None:
+    def __init__(
+        self, config: MMVPConfig | None = _DEFAULTS, predictor: nn.Module | str | None = None
+    ) -> None:
         super().__init__()
-        self.config = config = MMVPConfig() if config is None else config
+        self.config = config = _DEFAULTS if config is None else config
         if not isinstance(config, MMVPConfig):
             raise TypeError(f"config must be an MMVPConfig; got {type(config).__name__}")
+        if isinstance(predictor, str) and predictor != config.predictor:
+            raise ValueError(f"predictor must be a module; for the {predictor!r} form, set config.predictor")
         self.encoder = Encoder(config)
         width = config.filter_width or config.width
         self.filters = nn.ModuleList(
             _filter(4 * config.width << k, width << k) if config.filter_block else nn.Identity()
             for k in (0, 1)
         )
-        if predictor is None:
+        if predictor is None or isinstance(predictor, str):
             lengths = config.in_frames, config.out_frames
             predictor = MatrixPredictor(config.motion_width, config.predictor, *lengths, config.recompute)
-        self.predictor = predictor
+        self.predictor: nn.Module = predictor
         self.decoder = Decoder(config)
         self.enhancer = Enhancer(config)
 
@@ -67,49 +118,83 @@ class MMVP(VideoPredictor):
 
     def matrices(self, frames: Tensor) -> Matrices:
         """The matrix predictor's input and output for frames (B, T, C, H, W)."""
-        self.check_frames(frames)
-        fine = self._encode(pad_frames(frames, self.multiple))[1][0]
-        past, grid = motion_matrices(fine), (fine.shape[3], fine.shape[4])
+        past, grid = self._fine_past(frames)
         return Matrices(past, self._future(past, grid), grid)
 
+    def patch_motion(self, frames: Tensor, y: int, x: int) -> PatchMotion:
+        past, grid = self._fine_past(frames)
+        side = self.multiple // self.config.downsample[2]
+        row = y // side * grid[1] + x // side
+        if getattr(self.predictor, "independent_rows", False):
+            past, row = past[:, :, row : row + 1], 0
+        logits = self._future(past, grid)[0, :, row].unflatten(1, grid)
+        return PatchMotion(logits, side, (y - y % side, x - x % side))
+
     def predict(self, frames: Tensor) -> Tensor:
-        sources, features, shapes = self._encode(frames)
-        fine, coarse = (x.flatten(0, 1) for x in self._compose(sources, features))
-        del sources, features
-        names = (*self.config.sources, "f2")
+        return self.predict_from(self._encode(frames))
 
-        def decode(fine: Tensor, coarse: Tensor) -> Tensor:
-            parts = {name: x[0] for name, x in zip(names, from_grid(fine[None], shapes), strict=True)}
-            image = self.decoder(coarse, [parts.get(name) for name in ("f2", "f1", "f0")])
-            return self.enhancer(image, parts.get("frames"))
+    def can_remember(self) -> bool:
+        return is_per_image(self.encoder, *_OWN_LAYERS)
 
-        step = self._images_at_once(frames)
-        if step is None:
-            images = decode(fine, coarse)
-        else:
-            images = torch.cat(
-                [decode(*pair) for pair in zip(fine.split(step), coarse.split(step), strict=True)]
-            )
-        return (
-            images.unflatten(0, (len(frames), self.config.out_frames)).to(frames.dtype) + self.config.offset
-        )
+    def observe(self, frames: Tensor, memory: Encoded | None) -> Encoded:
+        """Encode the new frames. Unless batch statistics tie them to the others, also form their matrices."""
+        new, count = self._encode(frames), self.config.in_frames
+        if is_per_image(self.filters, *_OWN_LAYERS) if memory is None else memory.filtered:
+            new = self._filtered(new)
+        past, window = None, new
+        if memory is not None:
+            sources = _keep_last(memory.sources, new.sources, count)
+            window = new._replace(sources=sources, features=_keep_last(memory.features, new.features, count))
+        if window.filtered and self._rows_at_once(window.features[0]) is None:
+            if memory is None or memory.past is None:
+                past = _past(window.features)
+            else:
+                newest = _keep_last(memory.features, new.features, frames.shape[1] + 1)
+                past = _keep_last(memory.past, _past(newest), count - 1)
+        return window._replace(past=past)
 
-    def _bounded(self) -> bool:
-        """Whether this pass keeps nothing for backward, and may work in pieces."""
-        return not torch.is_grad_enabled() and not reference_only()
+    def predict_from(self, memory: Encoded) -> Tensor:
+        memory = self._filtered(memory)
+        (fine, coarse), shapes, dtype = self._compose(memory), memory.shapes, memory.dtype
+        del memory  # unless the caller keeps it, the decoder has its room
+        frames = self._decode(fine, coarse, shapes).to(dtype)
+        return (frames if self.config.gain == 1 else frames / self.config.gain) + self.config.offset
 
-    def _images_at_once(self, frames: Tensor) -> int | None:
-        """How many images go through a per-frame network together, or None for all."""
-        if not self._bounded():
+    def _in_pieces(
+        self,
+        function: Callable[..., tuple[Tensor, ...]],
+        networks: Sequence[nn.Module],
+        pixels: int,
+        *batches: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """`function(*batches)`. Inference takes large images a few at a time, if the networks can't tell."""
+        if not torch.is_grad_enabled() and fusion_enabled():
+            step = max(1, BUDGET // (self.config.width * pixels))
+            if step < batches[0].shape[0] and all(
+                is_per_image(x, *_OWN_LAYERS) and is_unwatched(x) for x in networks
+            ):
+                pieces = map(function, *(x.split(step) for x in batches))
+                return tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
+        return function(*batches)
+
+    def _rows_at_once(self, fine: Tensor) -> int | None:
+        """How many rows of the matrices inference gives the predictor together, or None for whole matrices."""
+        if torch.is_grad_enabled() or not fusion_enabled():
             return None
-        step = max(1, BUDGET // (self.config.width * frames.shape[3] * frames.shape[4]))
-        return step if step < frames.shape[0] * max(self.config.in_frames, self.config.out_frames) else None
+        patches, frames = math.prod(_grid(fine)), max(self.config.in_frames - 1, self.config.out_frames)
+        rows = max(1, BUDGET // max(1, fine.shape[0] * frames * self.config.motion_width * patches))
+        if (
+            rows < patches
+            and getattr(self.predictor, "independent_rows", False)
+            and is_unwatched(self.predictor)
+        ):
+            return rows
+        return None
 
-    def _encode(self, frames: Tensor) -> tuple[tuple[Tensor, Tensor], list[Tensor], list[torch.Size]]:
-        """Each grid's sources, each grid's filtered features, and the shapes of the fine grid's sources."""
-        images = (frames - self.config.offset).flatten(0, 1).to(compute_dtype(frames))
-        if not reference_only():
-            images = images.movedim(1, -1).contiguous().movedim(-1, 1)
+    def _encode(self, frames: Tensor) -> Encoded:
+        images = (frames - self.config.offset).flatten(0, 1)
+        if self.config.gain != 1:
+            images = images * self.config.gain
         shapes: list[torch.Size] = []
 
         def encode(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,16 +202,24 @@ class MMVP(VideoPredictor):
             named = {"frames": images, "f0": f0, "f1": f1}
             sources = [*(named[name] for name in self.config.sources), f2]
             shapes[:] = [x.shape[1:] for x in sources]
-            return to_grid([x[None] for x in sources], (f2.shape[2], f2.shape[3]))[0], f2, f3
+            return to_grid([x[None] for x in sources], _grid(f2))[0], f2, f3
 
-        step = self._images_at_once(frames)
-        if step is None:
-            fine, f2, f3 = encode(images)
-        else:
-            fine, f2, f3 = (torch.cat(parts) for parts in zip(*map(encode, images.split(step)), strict=True))
-        clips = frames.shape[:2]
-        features = [block(x).unflatten(0, clips) for block, x in zip(self.filters, (f2, f3), strict=True)]
-        return (fine.unflatten(0, clips), f3.unflatten(0, clips)), features, shapes
+        images, pixels = arrange_images(images.to(compute_dtype(frames))), frames.shape[3] * frames.shape[4]
+        parts = self._in_pieces(encode, [self.encoder], pixels, images)
+        fine, f2, f3 = (x.unflatten(0, frames.shape[:2]) for x in parts)
+        return Encoded((fine, f3), (f2, f3), shapes, frames.dtype)
+
+    def _filtered(self, encoded: Encoded) -> Encoded:
+        if encoded.filtered:
+            return encoded
+        pairs = zip(self.filters, encoded.features, strict=True)
+        fine, coarse = (block(x.flatten(0, 1)).unflatten(0, x.shape[:2]) for block, x in pairs)
+        return encoded._replace(features=(fine, coarse), filtered=True)
+
+    def _fine_past(self, frames: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        self.check_frames(frames)
+        fine = self._filtered(self._encode(pad_frames(frames, self.multiple))).features[0]
+        return motion_matrices(fine), _grid(fine)
 
     def _future(self, past: Tensor, grid: tuple[int, int]) -> Tensor:
         future: Tensor = self.predictor(past, grid)
@@ -135,13 +228,26 @@ class MMVP(VideoPredictor):
         )
         return future
 
-    def _compose(self, sources: tuple[Tensor, Tensor], features: list[Tensor]) -> tuple[Tensor, Tensor]:
-        fine, coarse = features
-        grid, patches = (fine.shape[3], fine.shape[4]), fine.shape[3] * fine.shape[4]
-        predict = partial(self._future, grid=grid)
-        if self._bounded() and getattr(self.predictor, "independent_rows", False):
-            frames = max(self.config.in_frames - 1, self.config.out_frames)
-            rows = max(1, BUDGET // max(1, len(fine) * frames * self.config.motion_width * patches))
-            if rows < patches:
-                return stream_compose(sources, (fine, coarse), predict, rows)
-        return compose_grids(sources, (fine, coarse), predict)
+    def _compose(self, encoded: Encoded) -> Pair:
+        """Each grid's sources, moved to the future: (B, T', C, h, w)."""
+        sources, features = encoded.sources, encoded.features
+        grid = _grid(features[0])
+        rows = self._rows_at_once(features[0])
+        if rows is not None:
+            return stream_compose(sources, features, partial(self._future, grid=grid), rows)
+        past = encoded.past or _past(features)
+        future = self._future(past[0], grid)
+        resized = resize_matrices(future, grid, _grid(features[1]))
+        return compose(sources[0], past[0], future), compose(sources[1], past[1], resized)
+
+    def _decode(self, fine: Tensor, coarse: Tensor, shapes: list[torch.Size]) -> Tensor:
+        names = (*self.config.sources, "f2")
+
+        def decode(fine: Tensor, coarse: Tensor) -> tuple[Tensor]:
+            parts = {name: x[0] for name, x in zip(names, from_grid(fine[None], shapes), strict=True)}
+            image = self.decoder(coarse, [parts.get(name) for name in ("f2", "f1", "f0")])
+            return (self.enhancer(image, parts.get("frames")),)
+
+        networks, pixels = [self.decoder, self.enhancer], math.prod(_grid(coarse)) * self.multiple**2
+        (images,) = self._in_pieces(decode, networks, pixels, fine.flatten(0, 1), coarse.flatten(0, 1))
+        return images.unflatten(0, fine.shape[:2])

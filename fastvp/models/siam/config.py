@@ -2,48 +2,50 @@
 
 from dataclasses import dataclass
 
-from fastvp.models.base import check_counts
+from fastvp.models.settings import check_counts, check_flags
 from fastvp.nn.mixers.modules import MIXERS, check_mixers
-
-
-class _Following(int):
-    """An `out_frames` that was not set, and so follows `in_frames` through `dataclasses.replace`."""
-
-    def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)  # `asdict`, and so every saved config, holds a plain number
 
 
 @dataclass(frozen=True)
 class SIAMConfig:
-    """The settings of a SIAM model. The defaults are those of `siam-mnist`."""
+    """The settings of a SIAM. The defaults are those of `siam-mnist`.
+
+    Attributes:
+        channels: Of each frame.
+        in_frames: The number of observed frames, T.
+        out_frames: The number predicted. None becomes T. Fewer are cut from one pass, and more are rolled out.
+        width: Of the encoder, the decoder and the first DaMi block.
+        translator_width: Of the other DaMi blocks.
+        halvings: How often the encoder halves the height and the width.
+        expansion: How many times wider than its block a mixer is inside.
+        blocks: The number of DaMi blocks.
+        mixers: The mixers of each block, in order: any of "spatial", "spatiotemporal" and "temporal".
+        parallel: Whether a block adds up its mixers' branches, instead of running them in a row.
+        recompute: Whether training keeps less for backward, and computes it again.
+    """
 
     channels: int = 1
     in_frames: int = 10
-    #: As many as `in_frames` unless set. Fewer are cut from one pass, and more are rolled out.
-    out_frames: int = _Following()
-    #: Of the encoder, the decoder and the first DaMi block.
+    out_frames: int = None  # type: ignore[assignment]  # always a number once built
     width: int = 64
-    #: Of the other DaMi blocks.
     translator_width: int = 64
     halvings: int = 2
     expansion: int = 4
     blocks: int = 8
-    #: The mixers of each block, in order.
     mixers: tuple[str, ...] = MIXERS
     parallel: bool = False
+    recompute: bool = False
 
     def __post_init__(self) -> None:
         check_counts(
             self, 1, "channels", "in_frames", "width", "translator_width", "halvings", "expansion", "blocks"
         )
-        if isinstance(self.out_frames, _Following):
-            object.__setattr__(self, "out_frames", _Following(self.in_frames))
-        else:
-            check_counts(self, 1, "out_frames")
+        if self.out_frames is None:
+            object.__setattr__(self, "out_frames", self.in_frames)
+        check_counts(self, 1, "out_frames")
         check_mixers(self.mixers)
         object.__setattr__(self, "mixers", tuple(self.mixers))
-        if not isinstance(self.parallel, bool):
-            raise ValueError(f"parallel must be true or false; got {self.parallel!r}")
+        check_flags(self, "parallel", "recompute")
         if self.width % 2:
             raise ValueError(f"width must be even, for GroupNorm's 2 groups; got {self.width}")
         for name in ("width", "translator_width"):

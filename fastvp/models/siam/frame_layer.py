@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastvp.nn.fusion import is_plain
-from fastvp.ops.core.dispatch import reference_only
+from fastvp.nn.fusion import fusable
 from fastvp.ops.norm.group_norm_silu import group_norm_silu
 
 
@@ -21,16 +20,21 @@ class FrameLayer(nn.Module):
         self.upscale = upscale
 
     def _fusable(self) -> bool:
-        plain = is_plain(self.conv, nn.Conv2d) and is_plain(self.norm, nn.GroupNorm)
-        return plain and self.norm.affine and self.conv.bias is not None
+        """The convolution runs with its own settings, but on reordered filters, and its bias joins the norm."""
+        conv, norm = self.conv, self.norm
+        if not (fusable(conv, nn.Conv2d) and fusable(norm, nn.GroupNorm)):
+            return False
+        has_parameters = conv.bias is not None and norm.weight is not None and norm.bias is not None
+        return has_parameters and conv.groups == 1 and self.upscale >= 1
 
     def _by_cell(self, parameter: Tensor) -> Tensor:
         """Order output channels so that each shuffled pixel's channels lie together."""
         return parameter.unflatten(0, (-1, self.upscale**2)).transpose(0, 1).flatten(0, 1)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Images (B, C, H, W) through the layer, plus `residual` if given."""
         conv, norm = self.conv, self.norm
-        if reference_only() or not self._fusable():
+        if not self._fusable():
             y = conv(x)
             y = F.silu(norm(F.pixel_shuffle(y, self.upscale) if self.upscale > 1 else y))
             return y if residual is None else y + residual
