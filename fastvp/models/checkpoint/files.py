@@ -1,9 +1,7 @@
 """Saving and loading models."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,159 +10,181 @@ import torch
 from torch import Tensor, nn
 
 from fastvp.models.base import VideoPredictor
-from fastvp.models.checkpoint import published
+from fastvp.models.checkpoint import edits, published
+from fastvp.models.checkpoint.header import Header, decode_header, encode_header, read_hub_config
+from fastvp.models.checkpoint.image_range import IMAGE_RANGES, infer_image_range
 from fastvp.models.checkpoint.pickled import read_pickled
-from fastvp.models.mmvp.config import MMVPConfig
+from fastvp.models.checkpoint.state_dicts import find_weights
 from fastvp.models.mmvp.model import MMVP
-from fastvp.models.presets import Config, build
-from fastvp.models.siam.config import SIAMConfig
+from fastvp.models.presets import Config, configure, kind_of
 from fastvp.runtime.files import atomic_write
 
-#: Goes up when a file would mean something else to an older release. Every older version must keep opening.
-FORMAT_VERSION = 1
-_CONFIGS: dict[str, type[Config]] = {"mmvp": MMVPConfig, "siam": SIAMConfig}
-
-
-def _unwrapped(model: Any) -> Any:
-    while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif hasattr(model, "_orig_mod"):  # torch.compile's wrapper
-            model = model._orig_mod
-        else:
-            return model
-
-
-def _state(model: nn.Module) -> dict[str, Tensor]:
-    """The model's live tensors, under the names that they have when no part is compiled."""
-    return {name.replace("_orig_mod.", ""): x for name, x in model.state_dict().items()}
-
-
-def _build(config: Config, predictor: nn.Module | None, device: str) -> VideoPredictor:
-    """A model to load into. The random state is left alone."""
-    with torch.random.fork_rng(devices=[]), torch.device(device):
-        if predictor is None:
-            return build(config)
-        if not isinstance(config, MMVPConfig):
-            raise ValueError("predictor= is for MMVP, and this is a SIAM")
-        return MMVP(config, predictor)
-
-
-def _differences(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str:
-    """How a set of tensors differs from a model's, or nothing."""
-    faults = [f"{name} is missing" for name in wanted if name not in found]
-    for name, x in found.items():
-        if name not in wanted:
-            faults.append(f"{name!r} is unexpected")
-        elif x.shape != wanted[name].shape:
-            faults.append(f"{name} has shape {tuple(x.shape)}, not {tuple(wanted[name].shape)}")
-        elif x.is_floating_point() != wanted[name].is_floating_point():
-            faults.append(f"{name} has dtype {x.dtype}, not {wanted[name].dtype}")
-    return "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+_IN_A_FOLDER = ("best.safetensors", "last.safetensors", "model.safetensors")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write an MMVP or SIAM, with its settings, as one safetensors file. A crash leaves the old file whole.
+    """Write a model, its settings, its `training_size` and a checksum as one safetensors file.
 
-    The model may be on any device, compiled, or in `DataParallel` or `DistributedDataParallel`.
+    A crash leaves the old file whole.
+
+    Args:
+        model: A model of fastvp. It may be on any device, compiled, patched, or inside `DataParallel`,
+            `DistributedDataParallel` or `AveragedModel`.
+        path: The file to write.
+
+    Raises:
+        ValueError: If `load` would bring back another function: for a subclass that overrides a method, a
+            forward hook, or a layer that was swapped or edited. An MMVP's replaced predictor is allowed.
     """
-    model = _unwrapped(model)
-    config: Any = getattr(model, "config", None)
-    kinds = [name for name, kind in _CONFIGS.items() if isinstance(config, kind)]
-    if not kinds or not isinstance(model, VideoPredictor):
-        raise TypeError(f"model must be a fastvp MMVP or SIAM; got {type(model).__name__}")
-    stock, replaced = _build(config, None, "meta"), None
-    if isinstance(model, MMVP) and isinstance(stock, MMVP):
-        predictor = _unwrapped(model.predictor)
-        same_kind = type(predictor) is type(stock.predictor)
-        if not same_kind or _differences(_state(predictor), _state(stock.predictor)):
-            stock.predictor, replaced = predictor, type(predictor).__name__
-    tensors = _state(model)
-    if faults := _differences(tensors, _state(stock)):
-        raise ValueError(
-            f"the model no longer matches its config, so it could not be loaded again: {faults}. "
-            "Save its state_dict() with torch.save instead"
+    model = edits.unwrapped(model)
+    if not isinstance(model, VideoPredictor):
+        raise TypeError(
+            f"model must be a model of fastvp, such as an MMVP or SIAM; got {type(model).__name__}"
         )
-    header = {
-        "format_version": FORMAT_VERSION,
-        "model": kinds[0],
-        "config": dataclasses.asdict(config),
-        "replaced_predictor": replaced,
+    if fault := edits.why_not_saved(model):
+        raise ValueError(
+            f"the model no longer matches its config, so it would not come back as it is: {fault}. "
+            "Undo that, or save its state_dict() with torch.save and load that into your own model"
+        )
+    replaced = edits.replaced_predictor(model)
+    name = None if replaced is None else type(edits.unwrapped(replaced)).__name__
+    tensors = {
+        key: x.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, x in edits.state_of(model).items()
     }
-    copies = {
-        name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()
-    }
+    header = encode_header(Header(model.config, name, model.training_size), tensors)
     with atomic_write(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(copies, {"fastvp": json.dumps(header)}))
+        temporary.write_bytes(safetensors.torch.save(tensors, {"fastvp": header}))
 
 
-def _config(text: str, tensors: int, predictor: nn.Module | None) -> Config:
-    try:
-        header = json.loads(text)
-        if header["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"it has format version {header['format_version']!r}, and this release reads up to "
-                f"{FORMAT_VERSION}: upgrade fastvp"
-            )
-        config = _CONFIGS[header["model"]](**header["config"])
-        replaced = header["replaced_predictor"]
-    except (KeyError, TypeError, json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"its settings are damaged, or come from a newer fastvp ({error!r})") from None
-    if replaced is not None and predictor is None:
-        raise ValueError(
-            f"its predictor was replaced by a {replaced!r}: use fastvp.load(path, predictor=...)"
-        )
-    for name, count in vars(config).items():  # even an empty model takes time for each layer
-        if name.endswith(("blocks", "halvings")) and count > tensors:
-            raise ValueError(f"its settings ask for {name}={count}, and it holds only {tensors} tensors")
-    return config
+def find_checkpoint(path: Path) -> Path:
+    """The file that `load` opens for a path, which may be a folder."""
+    if not path.is_dir():
+        return path
+    for name in _IN_A_FOLDER:
+        if (path / name).exists():
+            return path / name
+    raise FileNotFoundError(f"{path} holds neither {' nor '.join(_IN_A_FOLDER)}: name a checkpoint file")
 
 
-def _read(path: Path, predictor: nn.Module | None) -> tuple[Config, dict[str, Tensor]]:
+def _read(path: Path) -> tuple[Any, dict[str, str]]:
+    """What a safetensors file or a pickle holds, and its metadata."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     if not is_safetensors:
-        return published.convert(read_pickled(path))
+        return read_pickled(path), {}
     try:
         with safetensors.safe_open(path, "pt") as opened:
-            header, names = (opened.metadata() or {}).get("fastvp"), opened.keys()
-            tensors = {name: opened.get_tensor(name) for name in names}
+            names = opened.keys()
+            return {name: opened.get_tensor(name) for name in names}, opened.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is damaged or incomplete ({error})") from None
-    return (
-        published.convert(tensors) if header is None else (_config(header, len(tensors), predictor), tensors)
-    )
 
 
-def _find(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    for name in ("best.safetensors", "last.safetensors"):
-        if (path / name).exists():
-            return path / name
-    raise FileNotFoundError(
-        f"{path} holds neither best.safetensors nor last.safetensors: name a checkpoint file"
-    )
-
-
-def load(path: str | os.PathLike[str], predictor: nn.Module | None = None) -> VideoPredictor:
-    """Open a run folder, a file of `save`, the MMVP authors' .pth or OpenSTL's .ckpt. No pickled code is run.
-
-    The model is on the CPU, in float32 and in eval mode. For an MMVP that was saved with a replaced
-    predictor, pass a new instance of it as `predictor`, and its weights are filled in.
-    """
-    file = _find(Path(path))
+def _filled(header: Header, tensors: dict[str, Tensor], predictor: nn.Module | None) -> VideoPredictor:
+    """The model that a header describes. Nothing is allocated until the tensors are known to fill it."""
+    config = header.config
+    if header.replaced_predictor is not None and predictor is None:
+        raise ValueError(
+            f"its predictor was replaced by a {header.replaced_predictor!r}: use fastvp.load(path, predictor=...)"
+        )
+    for name, count in vars(config).items():  # even an empty model takes time for each layer
+        if (
+            name.endswith(("blocks", "halvings", "levels"))
+            and isinstance(count, int)
+            and count > len(tensors)
+        ):
+            raise ValueError(f"its settings ask for {name}={count}, and it holds only {len(tensors)} tensors")
     try:
-        config, tensors = _read(file, predictor)
-        try:  # nothing is allocated until the tensors are known to fill it
-            wanted = _state(_build(config, predictor, "meta"))
-        except (RuntimeError, TypeError, OverflowError):
-            raise ValueError(f"no model can be built from {config}") from None
-        if faults := _differences(tensors, wanted):
-            raise ValueError(f"its tensors do not fit the model: {faults}")
+        wanted = edits.state_of(edits.stock_model(config, predictor))
+    except (RuntimeError, TypeError, OverflowError):
+        raise ValueError(f"no model can be built from {config}") from None
+    if faults := edits.tensor_differences(tensors, wanted):
+        raise ValueError(f"its tensors do not fit the model: {faults}")
+    model = edits.stock_model(config, predictor, "cpu")
+    names = dict(zip(edits.state_of(model), model.state_dict(), strict=True))
+    model.load_state_dict({names[name]: x for name, x in tensors.items()})
+    model.training_size = header.training_size
+    return model.eval()
+
+
+def _refuse(what: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise ValueError(f"it is {what}, so {name} does not apply")
+
+
+def _load(
+    file: Path, predictor: nn.Module | None, config: Config | None, ema: bool, img_range: int | None
+) -> VideoPredictor:
+    saved, metadata = _read(file)
+    if "fastvp" in metadata:
+        header = decode_header(metadata["fastvp"], saved)
+        _refuse(
+            "a file of fastvp.save", config=config not in (None, header.config), ema=ema, img_range=img_range
+        )
+        return _filled(header, saved, predictor)
+    if "fastvp_module" in metadata:
+        raise ValueError(
+            f"it holds the weights of a {metadata['fastvp_module']!r}, which only your code can build: build it, "
+            "and call its load_state_dict(safetensors.torch.load_file(path))"
+        )
+    weights = find_weights(saved, ema)
+    source = published.source_of(weights)
+    if source is None:
+        _refuse("no checkpoint of the MMVP authors' code", img_range=img_range)
+        beside = file.with_name("config.json")
+        if config is None and not (file.name == "model.safetensors" and beside.is_file()):
+            raise ValueError(
+                "it is not an MMVP from the authors' code or OpenSTL, nor a file of fastvp.save (its first tensor "
+                f"is {next(iter(weights))!r}). For a fastvp model's state dict, name the model: "
+                "fastvp.load(path, config=PRESET), or `fastvp export FILE --preset PRESET --to fastvp`"
+            )
+        return _filled(Header(config or read_hub_config(beside)), weights, predictor)
+    _refuse(f"an MMVP of {source}", config=config, img_range=source == published.OPENSTL and img_range)
+    inferred, tensors = published.convert(weights)
+    model = _filled(Header(inferred), tensors, predictor)
+    if source == published.AUTHORS and isinstance(model, MMVP):
+        offset, gain = IMAGE_RANGES[img_range or infer_image_range(model, saved)]
+        model.config = dataclasses.replace(inferred, offset=offset, gain=gain)
+    return model
+
+
+def load(
+    path: str | os.PathLike[str],
+    predictor: nn.Module | None = None,
+    *,
+    config: Config | str | None = None,
+    ema: bool = False,
+    img_range: int | None = None,
+) -> VideoPredictor:
+    """Open a checkpoint. No code from the file is run.
+
+    Args:
+        path: A run folder, a folder that holds model.safetensors, a file of `save`, the MMVP authors' .pth,
+            OpenSTL's .ckpt, or a state dict.
+        predictor: For an MMVP that was saved with a replaced predictor, a new instance of it. Its weights are
+            filled in.
+        config: For a fastvp model's bare state dict, which holds no settings: a config, or a preset's name.
+        ema: Take the moving average of the weights, from a training checkpoint that holds both.
+        img_range: The authors' `--img_range`, 1 or 255, for a file whose statistics don't show it.
+
+    Returns:
+        The model, on the CPU, in float32 and in eval mode. It takes frames on 0..1.
+
+    Example:
+        >>> fastvp.save(fastvp.create_model("mmvp-ucf-mini"), "model.safetensors")
+        >>> fastvp.load("model.safetensors").config.width
+        16
+    """
+    if img_range not in (None, *IMAGE_RANGES):
+        raise ValueError(f"img_range must be 1 or 255; got {img_range!r}")
+    if isinstance(config, str):
+        config = configure(config)
+    elif config is not None:
+        kind_of(config)
+    file = find_checkpoint(Path(path))
+    try:
+        return _load(file, predictor, config, ema, img_range)
     except ValueError as error:
         raise ValueError(f"can't load {file}: {error}") from None
-    model = _build(config, predictor, "cpu")
-    names = dict(zip(_state(model), model.state_dict(), strict=True))
-    model.load_state_dict({names[name]: x for name, x in tensors.items()})
-    return model.eval()

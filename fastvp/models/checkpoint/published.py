@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastvp.models.mmvp.config import MMVPConfig
 
-_WRAPPERS = re.compile(r"^(module\.|model\.|_orig_mod\.)+")
+AUTHORS, OPENSTL = "the authors' code", "OpenSTL"
 _UNUSED = re.compile(r"(hid\.)?(scale_fuser_[12]|predictor\.fuse_conv)\.")  # saved, but never called
-_PREDICTOR_LAYERS = {
+PREDICTOR_LAYERS = {
     "_pre_1": "pre1",
     "_pre_2": "pre2",
     "1_1": "down1",
@@ -39,8 +39,8 @@ _RENAMES: list[tuple[str, Any]] = [
     (r"^predictor\.out_conv\.", "predictor.head."),
     (r"^predictor\.predictor\.", "predictor."),
     (
-        rf"^predictor\.(conv|bn)({'|'.join(_PREDICTOR_LAYERS)})\.",
-        lambda m: f"predictor.{_PREDICTOR_LAYERS[m[2]]}.{'norm' if m[1] == 'bn' else 'conv'}.",
+        rf"^predictor\.(conv|bn)({'|'.join(PREDICTOR_LAYERS)})\.",
+        lambda m: f"predictor.{PREDICTOR_LAYERS[m[2]]}.{'norm' if m[1] == 'bn' else 'conv'}.",
     ),
     (r"^predictor\.conv3d_([12])\.", r"predictor.time\1."),
     (r"^predictor\.temporal_layer\.", "predictor.time2."),
@@ -59,8 +59,7 @@ _RENAMES: list[tuple[str, Any]] = [
 
 
 def rename(name: str) -> str | None:
-    """Our name for a published tensor, or None if the published model never uses it."""
-    name = _WRAPPERS.sub("", name)
+    """Our name for a published tensor that has no wrapper's prefix, or None if the published model never uses it."""
     if _UNUSED.match(name):
         return None
     for pattern, replacement in _RENAMES:
@@ -68,19 +67,11 @@ def rename(name: str) -> str | None:
     return name
 
 
-def _weights(saved: Any) -> dict[str, Tensor]:
-    """The state dict of a training checkpoint, or a bare one."""
-    if isinstance(saved, dict):
-        saved = saved.get("model_state_dict", saved.get("state_dict", saved))
-    entries = saved.items() if isinstance(saved, dict) else ()
-    if not entries or not all(isinstance(name, str) and isinstance(x, Tensor) for name, x in entries):
-        raise ValueError("it holds no state dict: neither bare, nor under 'model_state_dict' or 'state_dict'")
-    if not all(x.is_cpu and x.layout == torch.strided for x in saved.values()):
-        raise ValueError("some of its tensors are sparse or hold no data")
-    stored = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved.values()}
-    if sum(x.nbytes for x in saved.values()) > sum(stored.values()):
-        raise ValueError("its tensors' shapes claim more values than it stores")
-    return dict(saved)
+def source_of(weights: dict[str, Tensor]) -> str | None:
+    """`AUTHORS` or `OPENSTL`, by the names of the weights, or None for any other model."""
+    return (
+        OPENSTL if "enc.inconv.weight" in weights else AUTHORS if "encoder.inconv.weight" in weights else None
+    )
 
 
 def _shape(tensors: dict[str, Tensor], layer: str) -> torch.Size:
@@ -151,16 +142,9 @@ def _infer(tensors: dict[str, Tensor], offset: float) -> MMVPConfig:
     )
 
 
-def convert(saved: Any) -> tuple[MMVPConfig, dict[str, Tensor]]:
-    """The settings and the renamed tensors of what a published checkpoint holds."""
-    weights = _weights(saved)
-    names = {_WRAPPERS.sub("", name) for name in weights}
-    openstl = "enc.inconv.weight" in names
-    if not openstl and "encoder.inconv.weight" not in names:
-        raise ValueError(
-            "it is not an MMVP from the authors' code or OpenSTL, nor a file of fastvp.save "
-            f"(its first tensor is {next(iter(weights))!r})"
-        )
+def convert(weights: dict[str, Tensor]) -> tuple[MMVPConfig, dict[str, Tensor]]:
+    """The settings and the renamed tensors of a published MMVP. The authors' get their default image range."""
+    openstl = source_of(weights) == OPENSTL
     tensors: dict[str, Tensor] = {}
     for name, x in weights.items():
         if (ours := rename(name)) in tensors:

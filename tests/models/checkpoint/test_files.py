@@ -1,5 +1,6 @@
 """Our own checkpoints."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from fastvp.models.checkpoint.checksum import checksum
 from fastvp.models.checkpoint.files import load, save
 from fastvp.models.mmvp.model import MMVP
 from fastvp.models.presets import create_model
@@ -48,7 +50,9 @@ def rewrite(path, change):
     with safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["fastvp"])
     tensors = {name: x.clone() for name, x in load_file(path).items()}
+    del header["sha256"]
     change(header, tensors)
+    header["sha256"] = checksum(tensors, json.dumps(header, sort_keys=True))
     save_file(tensors, path, {"fastvp": json.dumps(header)})
 
 
@@ -155,7 +159,7 @@ HEAD = "decoder.head.weight"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h, t: h.update(format_version=2, model="new"), "format version 2.*upgrade fastvp"),
+        (lambda h, t: h.update(format_version=3, model="new"), "format version 3.*upgrade fastvp"),
         (lambda h, t: h.update(model="new"), "newer fastvp.*'new'"),
         (lambda h, t: h["config"].update(colour=1), "newer fastvp.*colour"),
         (lambda h, t: h["config"].update(width=-1), "width must be"),
@@ -186,10 +190,10 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     save(model := mmvp(), path)
 
     def full(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=f"No space.*{path}"):
         save(mmvp(), path)
     assert list(path.parent.iterdir()) == [path]
     assert_same(load(path), model)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import json
 import os
 import pickle
 import zipfile
@@ -11,11 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from fastvp.models.checkpoint.files import load, save
 from fastvp.models.checkpoint.pickled import read_pickled
+from fastvp.models.export.authors import export_authors
 from fastvp.models.mmvp.config import MMVPConfig
+from fastvp.models.mmvp.model import MMVP
 
 PARITY = Path(__file__).parents[2] / "parity"
 AUTHORS = PARITY / "official-direct" / "checkpoint.pth"
@@ -92,6 +95,95 @@ def test_numpy_1_and_2_values(weights, path, core, zipped):
     else:
         path.write_bytes(path.read_bytes().replace(here, core))
     assert_loads_like(path)
+
+
+def test_compiled_submodules(weights, path):
+    torch.save({name.replace("encoder.", "encoder._orig_mod."): x for name, x in weights.items()}, path)
+    assert_loads_like(path)
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: x for name, x in weights.items()}
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda raw, ema: {"model_state_dict": raw, "ema_state_dict": prefixed("module.", ema)},
+        lambda raw, ema: {"model": raw, "model_ema": {k: x for k, x in ema.items() if "running" not in k}},
+        lambda raw, ema: {"state_dict": prefixed("model.", raw) | prefixed("ema.module.", ema)},
+        lambda raw, ema: {
+            "ema": prefixed("online_model.", raw) | prefixed("ema_model.", ema) | {"step": torch.ones(())}
+        },
+    ],
+)
+def test_ema_weights_beside_the_raw_ones(weights, path, pack):
+    average = {name: x.clone() for name, x in weights.items()}
+    average["enhancer.outconv.conv.bias"] += 1
+    torch.save(pack(weights, average), path)
+    assert_loads_like(path)
+    assert torch.equal(load(path, ema=True).enhancer.head.bias, average["enhancer.outconv.conv.bias"])
+
+
+def test_ema_weights_alone(weights, path):
+    torch.save(prefixed("module.", weights) | {"n_averaged": torch.tensor(3)}, path)
+    assert_loads_like(path)
+    with pytest.raises(ValueError, match="no separate EMA weights"):
+        load(AUTHORS, ema=True)
+
+
+@pytest.mark.parametrize("steps", [2, 60])
+@pytest.mark.parametrize("contrast", [0.1, 1])
+@pytest.mark.parametrize(("offset", "gain"), [(0.5, 1), (0, 255)])
+def test_the_image_range_is_told_from_the_statistics(offset, gain, contrast, steps, path):
+    model = MMVP(dataclasses.replace(SMALL, offset=offset, gain=gain, decoder_blocks=0, enhancer_blocks=0))
+    frames = load_file(PARITY / "official-unet" / "expected.safetensors")["frames"][:1, :4] / 255
+    with torch.no_grad():
+        features = model.encoder((0.5 + contrast * (frames[0] - 0.5) - offset) * gain)[2]
+        for _ in range(steps):
+            model.filters[0](features)
+    export_authors(model, path)
+    torch.save(read_pickled(path)["model_state_dict"], path)
+    assert load(path).config == model.config
+
+
+def test_a_gain_of_255_gives_the_model_frames_on_0_to_255():
+    scaled, plain = load(AUTHORS, img_range=255), load(AUTHORS)
+    frames = torch.rand(1, 5, 1, 16, 32)
+    torch.testing.assert_close(scaled(frames), (plain(255 * frames + 0.5) - 0.5) / 255)
+
+
+def test_without_statistics_the_loss_tells_the_range_or_the_user_is_asked(path):
+    saved = read_pickled(PARITY / "official-ablated" / "checkpoint.pth")
+    torch.save({"model_state_dict": saved["model_state_dict"], "loss": 175.0}, path)
+    assert load(path).config.gain == 255
+    torch.save(saved["model_state_dict"], path)
+    with pytest.raises(ValueError, match="img_range=1"):
+        load(path)
+    assert load(path, img_range=1).config.gain == 1
+    with pytest.raises(ValueError, match="img_range does not apply"):
+        load(OPENSTL, img_range=255)
+
+
+@pytest.mark.parametrize("case", ["official-unet", "official-direct", "official-ablated"])
+def test_export_gives_back_the_authors_own_tensors(case, path):
+    original = PARITY / case / "checkpoint.pth"
+    options = export_authors(load(original), path)
+    theirs, ours = (read_pickled(file)["model_state_dict"] for file in (original, path))
+    assert {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in theirs.items()}
+    assert all(torch.equal(x, theirs[name]) for name, x in ours.items() if "fuse" not in name)
+    settings = json.loads((PARITY / case / "settings.json").read_text())["settings"]
+    for name in settings.keys() - {"in_res", "n_channel", "downsample_scale"}:
+        value = settings[name]
+        assert (
+            (f"--{name}" in options) == value if isinstance(value, bool) else f"--{name} {value} " in options
+        )
+
+
+def test_what_the_authors_code_lacks_is_not_exported(path):
+    with pytest.raises(ValueError, match=r"can't build offset=0.0 with gain=1.0, enhancer_width=4"):
+        export_authors(load(OPENSTL), path)
+    assert not path.exists()
 
 
 def test_tensors_saved_from_a_gpu(weights, path):
