@@ -49,6 +49,12 @@ MaskMissing = Annotated[
         "--mask-missing", None, "Mask every missing value, rather than leave out the frames that have any."
     ),
 ]
+FrameOrder = Annotated[
+    str | None,
+    _option(
+        "--frame-order", "HOW", "Which number in a file's name counts frames, from 1; or ymd, dmy or mdy."
+    ),
+]
 Clip = Annotated[
     int | None, _option("--clip", "N", "Which video or clip, from 0, if the input holds several.")
 ]

@@ -27,6 +27,8 @@ class DataOptions:
         scene_cuts: look for cuts between scenes, and let no clip cross one.
         mask_missing: mask every missing value. By default only cells that are always missing are masked,
             and frames that lack others are left out.
+        frame_order: for file names that can be read in two ways: which of their numbers counts the frames,
+            from "1"; or the order of their dates, "ymd", "dmy" or "mdy".
     """
 
     value_range: tuple[float, float] | None = None
@@ -41,6 +43,7 @@ class DataOptions:
     frame_stride: int = 1
     scene_cuts: bool = False
     mask_missing: bool = False
+    frame_order: str | None = None
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -71,6 +74,12 @@ class DataOptions:
             raise ValueError(f"--split-seed is a whole number from 0, got {self.split_seed!r}")
         if not isinstance(self.frame_stride, int) or self.frame_stride < 1:
             raise ValueError(f"--frame-stride is a whole number from 1, got {self.frame_stride!r}")
+        if self.frame_order is not None:
+            put("frame_order", str(self.frame_order).strip().lower())
+            if not re.fullmatch(r"[1-9]\d?|ymd|dmy|mdy", self.frame_order):
+                raise ValueError(
+                    f"--frame-order is a number from 1, ymd, dmy or mdy; got {self.frame_order!r}"
+                )
         for name in ("lists", "cache"):
             if (folder := getattr(self, name)) is not None:
                 put(name, os.path.abspath(os.path.expanduser(folder)))
