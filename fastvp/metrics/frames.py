@@ -1,7 +1,12 @@
-"""Scores of single frames. Each takes two (..., C, H, W) tensors and gives float64 of shape (...)."""
+"""Scores of single frames. Each takes two (..., C, H, W) tensors and gives float64 of shape (...).
+
+All are differentiable, so they can serve in a loss.
+"""
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.functional import avg_pool2d
 
 WINDOW, AREA = 7, 49
 #: What a frame with no error scores, in dB, where the formula gives infinity. No frame scores more.
@@ -20,27 +25,72 @@ def _check(predicted: Tensor, target: Tensor) -> None:
         raise ValueError(f"predicted and target must be floats; got {predicted.dtype} and {target.dtype}")
 
 
+def _check_window(target: Tensor) -> None:
+    height, width = target.shape[-2:]
+    if min(height, width) < WINDOW:
+        raise ValueError(f"SSIM needs frames of at least {WINDOW}x{WINDOW} pixels; got {height}x{width}")
+
+
+def _is_differentiated(*tensors: Tensor) -> bool:
+    recording = torch.is_grad_enabled()
+    return any(
+        (recording and x.requires_grad) or forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    )
+
+
 def errors(predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The squared and the absolute error, each summed over a frame."""
     _check(predicted, target)
-    difference = (predicted.to(torch.promote_types(predicted.dtype, torch.float32)) - target).abs_()
-    absolute = difference.sum(-1).double().sum((-2, -1))
-    return difference.square_().sum(-1).double().sum((-2, -1)), absolute
+    difference = predicted.to(torch.promote_types(predicted.dtype, torch.float32)) - target
+    squared, absolute = (x.sum(-1).double().sum((-2, -1)) for x in (difference.square(), difference.abs()))
+    return squared, absolute
 
 
 def decibels(mean_squared: Tensor, data_range: float) -> Tensor:
     """The PSNR of a mean squared error."""
-    return (10 * torch.log10(data_range**2 / mean_squared)).clamp(max=PSNR_CAP)
+    past_cap = 10 ** (-PSNR_CAP / 10 - 1)  # an error of exactly 0 would have a gradient of NaN
+    return (-10 * (mean_squared / data_range**2).clamp(min=past_cap).log10()).clamp(max=PSNR_CAP)
 
 
-@torch.no_grad()
 def psnr(predicted: Tensor, target: Tensor, data_range: float = 1.0) -> Tensor:
-    """Peak signal-to-noise ratio in dB, at most `PSNR_CAP`."""
+    """Peak signal-to-noise ratio in dB, at most `PSNR_CAP`.
+
+    Args:
+        predicted: floats (..., C, H, W).
+        target: floats of the same shape.
+        data_range: the distance from black to white.
+
+    Returns:
+        float64 (...), one score a frame.
+    """
     return decibels(errors(predicted, target)[0] / target.shape[-3:].numel(), data_range)
 
 
+def _window_means(planes: Tensor) -> Tensor:
+    """(..., H, W) to (..., H - 6, W - 6)."""
+    means = planes.reshape(-1, 1, *planes.shape[-2:])
+    for window in ((WINDOW, 1), (1, WINDOW)):
+        means = avg_pool2d(means, window, stride=1)
+    return means.view(*planes.shape[:-2], *means.shape[-2:])
+
+
+def whole_windows(valid: Tensor) -> Tensor:
+    """Which of `ssim_map`'s windows hold only valid cells, given booleans (..., H, W)."""
+    return _window_means((~valid).float()) == 0
+
+
+def ssim_map(x: Tensor, y: Tensor, data_range: float = 1.0) -> Tensor:
+    """The SSIM of every 7x7 window of (..., H, W), as (..., H - 6, W - 6), in the inputs' dtype."""
+    _check_window(y)
+    mean_x, mean_y, mean_xy, mean_squares = map(_window_means, (x, y, x * y, x * x + y * y))
+    product, squares = mean_x * mean_y, mean_x * mean_x + mean_y * mean_y
+    first, second = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2 * (AREA - 1) / AREA
+    luminance = (2 * product + first) / (squares + first)
+    return luminance * (2 * (mean_xy - product) + second) / (mean_squares - squares + second)
+
+
 class _Tile:
-    """SSIM's sums for tiles of one shape. Buffers and views are made once, so a tile can be small.
+    """SSIM's sums for tiles of one shape, with no gradient. Buffers and views are made once, so a tile can be small.
 
     Window sums run over the flattened planes, for long loops, and the windows that wrap around are dropped
     at the end. All is float64, since the variances of flat areas cancel in float32.
@@ -86,15 +136,40 @@ class _Tile:
         return self.similarity.sum((1, 2))
 
 
-@torch.no_grad()
-def ssim(predicted: Tensor, target: Tensor, data_range: float = 1.0) -> Tensor:
-    """Structural similarity as scikit-image has it: uniform 7x7 windows, sample covariance."""
+def ssim(predicted: Tensor, target: Tensor, data_range: float = 1.0, valid: Tensor | None = None) -> Tensor:
+    """Structural similarity as scikit-image has it: uniform 7x7 windows, sample covariance.
+
+    Args:
+        predicted: floats (..., C, H, W), at least 7x7.
+        target: floats of the same shape.
+        data_range: the distance from black to white.
+        valid: booleans of the same shape. Windows that touch a false cell are left out, and a frame with
+            no window left scores NaN.
+
+    Returns:
+        float64 (...), one score a frame.
+
+    Example:
+        >>> predicted = torch.rand(2, 3, 16, 16, requires_grad=True)
+        >>> (1 - ssim(predicted, torch.rand(2, 3, 16, 16)).mean()).backward()
+    """
     _check(predicted, target)
-    height, width = target.shape[-2:]
-    if min(height, width) < WINDOW:
-        raise ValueError(f"SSIM needs frames of at least {WINDOW}x{WINDOW} pixels; got {height}x{width}")
+    _check_window(target)
     if not target.numel():
         return target.new_zeros(target.shape[:-3], dtype=torch.float64)
+    if valid is None and not _is_differentiated(predicted, target):
+        return _tiled_ssim(predicted, target, data_range)
+    scores, axes = ssim_map(predicted.double(), target.double(), data_range), (-3, -2, -1)
+    if valid is None:
+        return scores.mean(axes)
+    whole = whole_windows(valid)
+    return torch.where(whole, scores, 0).sum(axes) / whole.sum(axes)
+
+
+@torch.no_grad()
+def _tiled_ssim(predicted: Tensor, target: Tensor, data_range: float) -> Tensor:
+    """The mean of `ssim_map` over each frame, in little memory."""
+    height, width = target.shape[-2:]
     tile = CPU_TILE * torch.get_num_threads() if target.device.type == "cpu" else GPU_TILE
     planes, rows, halo = max(1, tile // (height * width)), max(32, tile // width), WINDOW - 1
     x, y = predicted.flatten(0, -3), target.flatten(0, -3)

@@ -18,8 +18,17 @@ EASY_FROM, HARD_BELOW = 0.9, 0.6
 
 @dataclass(frozen=True)
 class Convention:
+    """The choices on which published scores differ.
+
+    Attributes:
+        ssim_range: the data range that SSIM assumes for frames on 0..1.
+        lpips_rescales: whether frames go from 0..1 to -1..1 before LPIPS.
+        clips_target: whether the target is clipped to 0..1, as the prediction is.
+        clips_before_errors: whether MSE and MAE see the clipped prediction.
+    """
+
     ssim_range: float
-    lpips_rescales: bool  # from 0..1 to -1..1
+    lpips_rescales: bool
     clips_target: bool
     clips_before_errors: bool
 
@@ -32,16 +41,23 @@ CONVENTIONS = {
 
 
 def find_convention(name: str) -> Convention:
-    if name not in CONVENTIONS:
+    """The convention of that name in `CONVENTIONS`, in any case."""
+    if name.lower() not in CONVENTIONS:
         raise ValueError(f"convention must be one of {', '.join(CONVENTIONS)}; got {name!r}")
-    return CONVENTIONS[name]
+    return CONVENTIONS[name.lower()]
 
 
 class Field(NamedTuple):
-    """A standardised physical quantity, which is never clipped."""
+    """A standardised physical quantity, which is never clipped.
 
-    std: float  # physical units per standardised one
-    low: float  # the standardised values that PSNR and SSIM take for 0 and 1
+    Attributes:
+        std: physical units per standardised one.
+        low: the standardised value that PSNR and SSIM take for 0.
+        high: the one that they take for 1.
+    """
+
+    std: float
+    low: float
     high: float
 
 
@@ -49,6 +65,13 @@ class Scorer:
     """Scores batches of `steps` predicted frames in constant memory, without waiting for the device.
 
     `sums` holds all of its state, so adding up that tensor over several processes gathers their scores.
+
+    Args:
+        steps: the predicted frames of a clip.
+        convention: a name in `CONVENTIONS`.
+        device: where the batches are.
+        field: for a physical quantity. None is for pictures on 0..1.
+        lpips: a network from `load_lpips`, or None to leave that score out.
     """
 
     def __init__(
@@ -60,15 +83,22 @@ class Scorer:
         field: Field | None = None,
         lpips: nn.Module | None = None,
     ) -> None:
-        self.name, self.convention = convention, find_convention(convention)
+        self.name, self.convention = convention.lower(), find_convention(convention)
         self.steps, self.field, self.lpips = steps, field, lpips
         # After the metrics come three counts of frames: those at the PSNR cap, non-finite ones, and all.
         shape = (len(SUBSETS), len(PREDICTORS), steps, len(METRICS) + 3)
         self.sums = torch.zeros(shape, dtype=torch.float64, device=device)
 
     @torch.no_grad()
-    def update(self, last: Tensor, predicted: Tensor, target: Tensor) -> None:
-        """Add a batch: the last observed frames (B, C, H, W), and the next ones (B, steps, C, H, W)."""
+    def update(self, last: Tensor, predicted: Tensor, target: Tensor, valid: Tensor | None = None) -> None:
+        """Add a batch.
+
+        Args:
+            last: the last observed frames, (B, C, H, W).
+            predicted: (B, steps, C, H, W).
+            target: the true frames, of the same shape.
+            valid: booleans of the same shape, false for the cells that no score counts.
+        """
         wanted = (len(last), self.steps, *last.shape[1:])
         if last.dim() != 4 or predicted.shape != wanted or target.shape != wanted:
             shapes = ", ".join(str(tuple(x.shape)) for x in (last, predicted, target))
@@ -76,15 +106,18 @@ class Scorer:
         if self.convention.clips_target and not self.field:
             target = target.clamp(0, 1)
         both = predicted.to(target.dtype), last[:, None].expand_as(target)
-        scores = torch.stack([self._score(frames, target) for frames in both], 1)
+        scores = torch.stack([self._score(frames, target, valid) for frames in both], 1)
         change = scores[:, PREDICTORS.index("last_frame"), 0, METRICS.index("ssim")]
         subset = (change < EASY_FROM).long() + (change < HARD_BELOW)
         member = subset == torch.arange(len(SUBSETS), device=subset.device)[:, None]
         self.sums += torch.where(member[..., None, None, None], scores, 0).sum(1)
 
-    def _score(self, predicted: Tensor, target: Tensor) -> Tensor:
+    def _score(self, predicted: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
         """One row of `sums` for each frame."""
-        pixels = target.shape[-3:].numel()
+        pixels: Tensor | int = target.shape[-3:].numel()
+        if valid is not None:
+            predicted, target = torch.where(valid, predicted, 0), torch.where(valid, target, 0)
+            pixels = valid.sum((-3, -2, -1)).clamp_min(1)
         broken = ~predicted.sum((-3, -2, -1)).isfinite()  # before clipping hides an infinity
         if self.field:
             span = self.field.high - self.field.low or 1.0
@@ -100,7 +133,7 @@ class Scorer:
                 squared, absolute = errors(raw, target)
         similarity = distance = torch.full_like(psnr, math.nan)
         if min(target.shape[-2:]) >= WINDOW:
-            similarity = ssim(predicted, target, self.convention.ssim_range)
+            similarity = ssim(predicted, target, self.convention.ssim_range, valid)
         if self.lpips is not None:
             pair = (x.flatten(0, 1).expand(-1, 3, -1, -1) for x in (predicted, target))
             distance = self.lpips(*pair, normalize=self.convention.lpips_rescales).view_as(psnr)
