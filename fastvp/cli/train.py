@@ -1,14 +1,13 @@
 """`fastvp train`."""
 
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fastvp.cli import options as shared
-from fastvp.cli.running import Backend, Device, given_data_options, option
+from fastvp.cli.running import Backend, Device, option
 
 
 def train(
@@ -19,18 +18,29 @@ def train(
     data: Annotated[Path, typer.Option(metavar="PATH", help="A video, a folder, an array or a data set.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the run in --out, if it has one.")
+        bool, typer.Option("--resume", help="Continue the run in --out, if it has one. More steps extend it.")
+    ] = False,
+    init: Annotated[
+        Path | None, typer.Option(metavar="CHECKPOINT", help="Start from this run's or checkpoint's model.")
+    ] = None,
+    fast: Annotated[
+        bool, option("Recipe", "Learn in fewer steps than the published recipe, with Muon.", None, "--fast")
     ] = False,
     steps: Annotated[int | None, option("Recipe", "Steps to train, in place of epochs.", "N")] = None,
     epochs: Annotated[int | None, option("Recipe", "Passes over the training clips.", "N")] = None,
-    size: Annotated[str | None, option("Recipe", "Frames are resized to this.", "HxW")] = None,
+    size: Annotated[str | None, option("Recipe", "Frames are resized to this. Or 'native'.", "HxW")] = None,
+    crop: Annotated[str | None, option("Recipe", "Train on random windows of this size.", "HxW")] = None,
+    loss: Annotated[
+        str | None, option("Recipe", "mse, l1, charbonnier, log-mse, ssim, or a sum: 'l1+0.2*ssim'.", "NAME")
+    ] = None,
+    rollout: Annotated[int | None, option("Recipe", "Train on N predicted frames, fed back in.", "N")] = None,
     batch_size: Annotated[int | None, option("Recipe", "Clips a step, over all processes.", "N")] = None,
     accumulate: Annotated[int | None, option("Recipe", "Split each batch into N passes.", "N")] = None,
     lr: Annotated[float | None, option("Recipe", "The peak learning rate.", "RATE")] = None,
     seed: Annotated[int | None, option("Recipe", "Of the weights, order and augmentation.", "N")] = None,
     precision: Annotated[str | None, option("Recipe", "auto, float32 or bfloat16.", "DTYPE")] = None,
     recompute: Annotated[
-        bool | None, option("Recipe", "Trade time for memory, with the same results (MMVP).")
+        bool | None, option("Recipe", "Trade time for memory, with the same results.")
     ] = None,
     deterministic: Annotated[bool | None, option("Recipe", "The same bits on every run on a GPU.")] = None,
     config: Annotated[Path | None, option("Recipe", "A YAML file of settings.", "FILE")] = None,
@@ -52,67 +62,26 @@ def train(
     array_key: shared.ArrayKey = None,
     standardise: shared.Standardise = None,
     scale: shared.FieldScale = None,
+    frame_stride: shared.FrameStride = None,
+    scene_cuts: shared.SceneCuts = None,
+    mask_missing: shared.MaskMissing = None,
     split: shared.Split = None,
     split_seed: shared.SplitSeed = None,
     lists: shared.Lists = None,
     cache: shared.Cache = None,
 ) -> None:
     """Train a preset on a video, a folder of videos or frames, arrays, or a known data set."""
-    from fastvp.data import open_dataset
+    from fastvp.data import DataOptions
     from fastvp.ops.core import dispatch
-    from fastvp.runs.folder import Record, RunFolder
-    from fastvp.runs.settings import Settings, gather
-    from fastvp.runtime.devices import algorithms
-    from fastvp.runtime.memory import memory_advice
-    from fastvp.training.loop import Training
-    from fastvp.training.processes import launch, on_first
+    from fastvp.runs.recipes import Recipe
+    from fastvp.runs.settings import Settings, typed_settings
+    from fastvp.training.fit import fit
 
-    settings = Settings.of(preset)
-    given = {
-        "steps": steps,
-        "epochs": epochs,
-        "size": size,
-        "batch_size": batch_size,
-        "accumulate": accumulate,
+    options = {
+        field.name: context.params.get(field.name) for field in (*fields(Recipe), *fields(DataOptions))
     }
-    given |= {"seed": seed, "precision": precision, "deterministic": deterministic}
-    changes = gather(config, assignments or [], {**given, "lr": lr, "model.recompute": recompute})
-    folder = RunFolder(out)
-
-    with dispatch.backend(backend), launch(device) as fabric, ExitStack() as stack:
-
-        def claim() -> Record | None:
-            stack.enter_context(folder.lock())
-            return folder.previous(resume)
-
-        previous = on_first(fabric, claim)
-        if previous and previous.settings.preset != preset:
-            raise ValueError(f"can't resume {out} as {preset}: its preset is {previous.settings.preset}")
-        settings = (previous.settings if previous else settings).override(changes)
-        settings = replace(settings, data=given_data_options(context, settings.data))
-        if previous:
-            previous.check_resumes(settings)
-        model = settings.model
-        dataset = open_dataset(
-            data,
-            in_frames=model.in_frames,
-            out_frames=model.out_frames,
-            channels=model.channels,
-            size=settings.recipe.size,
-            options=settings.data,
-        )
-        fabric.print(dataset.describe(), flush=True)
-        record = Record(settings, str(data.absolute()), dataset.fingerprint, dataset.scale)
-        if record.fingerprint != on_first(fabric, lambda: (previous or record).fingerprint):
-            other = f"the run's, which was {previous.path}" if previous else "the first process's"
-            raise ValueError(f"the data in {data} is not {other}: the frames or their split differ")
-
-        with (
-            algorithms(settings.recipe.deterministic),
-            memory_advice(fabric.device, settings.memory_advice()),
-        ):
-            training = Training(fabric, folder, settings, dataset, graphs)
-            if previous:
-                training.resume()
-            on_first(fabric, lambda: folder.begin(record))
-            training.run(save_every)
+    Settings.of(preset.lower()).check_names(typed_settings(assignments or [], {}))
+    settings = typed_settings(assignments or [], options | {"model.recompute": recompute})
+    machine = {"device": device, "graphs": graphs, "save_every": save_every}
+    with dispatch.backend(backend):
+        fit(preset, data, out=out, resume=resume, fast=fast, config=config, **machine, **settings)

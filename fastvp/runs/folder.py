@@ -1,39 +1,59 @@
 """A run's folder: its settings, its checkpoints and the state that it resumes from."""
 
-import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save as to_bytes
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastvp.data import DataOptions
-from fastvp.models.base import VideoPredictor
+from fastvp.data import DataOptions, would_read
+from fastvp.models.checkpoint.edits import state_of, unwrapped
 from fastvp.models.checkpoint.files import save
 from fastvp.runs.settings import Settings, flatten
+from fastvp.runs.state import (
+    FORMAT,
+    Status,
+    check_format,
+    read_state,
+    read_tensors,
+    write_state,
+    write_tensors,
+)
 from fastvp.runs.values import read_yaml
 from fastvp.runtime.files import atomic_write
 
-#: Of the record and the state. Every release reads all earlier formats.
-FORMAT = 1
 RECORD, STATE, BEST, LAST = "run.yaml", "resume.safetensors", "best.safetensors", "last.safetensors"
-#: Settings that may change when a run resumes: they say where files are, or how to fit in memory.
-FREE = ("accumulate", "model.recompute", "data.cache", "data.lists")
+FRAME_IDS = "frames.safetensors"
+#: A record's `path` when the data was a torch Dataset.
+NO_PATH = "(a torch Dataset)"
+#: Settings that may change when a run resumes: they say where files are, or how to suit the machine.
+FREE = ("accumulate", "precision", "model.recompute", "data.cache", "data.lists")
+#: These may change too, as long as the run gets no shorter.
+LENGTH = ("steps", "epochs")
 
 
 @dataclass(frozen=True)
 class Record:
-    """What a run was asked to do, and on which data."""
+    """What a run was asked to do, and on which data.
+
+    Attributes:
+        settings: all of them.
+        path: the data's, or `NO_PATH`.
+        fingerprint: of the data's frames and their split.
+        scale: a physical field's mean and standard deviation.
+        class_name: the model's class, unless the preset builds that class.
+    """
 
     settings: Settings
     path: str
     fingerprint: str
     scale: tuple[float, float] | None
+    class_name: str | None = None
 
     def data_options(self) -> DataOptions:
         """The options that read data as training read it."""
@@ -41,57 +61,66 @@ class Record:
         cache = options.cache if options.cache and Path(options.cache).is_dir() else None
         return replace(options, scale=self.scale, standardise=bool(self.scale), cache=cache)
 
-    def check_resumes(self, settings: Settings) -> None:
-        saved, given = self.settings.flat(), settings.flat()
-        conflicts = [name for name in saved if name not in FREE and saved[name] != given[name]]
-        if conflicts:
-            listed = "; ".join(f"{n} is {saved[n]} in the run, and {given[n]} here" for n in conflicts)
+    def check_resumes(self, wanted: "Record", clips: int) -> None:
+        """Refuse to go on as `wanted`, with so many training clips, unless that is this run or a longer one."""
+        saved, given = self.settings.flat(), wanted.settings.flat()
+        is_shorter = wanted.settings.recipe.total_steps(clips) < self.settings.recipe.total_steps(clips)
+        free = FREE if is_shorter else FREE + LENGTH
+        if conflicts := [name for name in saved if name not in free and saved[name] != given.get(name)]:
+            listed = "; ".join(f"{n} is {saved[n]} in the run, and {given.get(n)} here" for n in conflicts)
             raise ValueError(
-                f"can't resume with other settings: {listed}. Drop them, or choose another --out"
+                f"can't resume with other settings: {listed}. Drop them, or choose another --out, where "
+                "--init can start from this run's weights"
+            )
+        if wanted.fingerprint != self.fingerprint:
+            raise ValueError(
+                f"the data in {wanted.path} is not the run's, which was {self.path}: the frames or their split differ"
             )
 
 
-@dataclass
-class Standing:
-    """How far a run has come."""
-
-    step: int = 0
-    psnr: float | None = None  # at the latest validation
-    baseline: float | None = None  # of repeating the last frame
-    best_psnr: float | None = None
-    best_step: int | None = None
-
-
-def _check_format(found: object, path: Path) -> None:
-    if not str(found).isdecimal():
-        raise ValueError(f"{path} was not written by fastvp train")
-    if int(str(found)) > FORMAT:
-        raise ValueError(f"{path} has format {found}, and this fastvp reads up to {FORMAT}; upgrade fastvp")
-
-
 def read_record(folder: Path) -> Record | None:
+    """The record of the run in a folder, if there is one."""
     path = folder / RECORD
     if not path.is_file():
         return None
     content = read_yaml(path)
-    _check_format(content.get("format"), path)
+    check_format(content.get("format"), path)
     try:
         source = content["source"]
         scale = DataOptions(scale=source.get("scale")).scale
         settings = Settings.of(content["preset"]).override(flatten(content))
-        return Record(settings, source["path"], source["fingerprint"], scale)
+        return Record(settings, source["path"], source["fingerprint"], scale, source.get("class"))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
+def run_folder_of(checkpoint: Path) -> Path:
+    """A run's folder, given that or one of its two checkpoints."""
+    return checkpoint.parent if checkpoint.name in (BEST, LAST) else checkpoint
+
+
 def record_of(checkpoint: Path) -> Record | None:
     """The record of a run, given its folder or one of its two checkpoints."""
-    return read_record(checkpoint.parent if checkpoint.name in (BEST, LAST) else checkpoint)
+    return read_record(run_folder_of(checkpoint))
+
+
+def inherited_frame_ids(checkpoint: Path) -> Tensor | None:
+    """The identities of all the frames that shaped a checkpoint, if its run lists them."""
+    ids = RunFolder(run_folder_of(checkpoint)).frame_ids()
+    return torch.cat(list(ids.values())).unique() if ids else None
 
 
 class RunFolder:
+    """The files of one run. Each is replaced atomically."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def check_apart_from(self, data: Path) -> None:
+        """A run's folder is never read as footage, so it must hold none of the run's own."""
+        root, own = data.expanduser().resolve(), self.path.resolve()
+        if root == own or (root in own.parents and any(would_read(root, file) for file in own.rglob("*"))):
+            raise ValueError(f"--out {self.path} holds the training data; give the run a folder of its own")
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -126,39 +155,83 @@ class RunFolder:
         return record if found else None
 
     def begin(self, record: Record) -> None:
-        for leftover in self.path.glob(".partial-*.safetensors"):  # of a save that was killed
+        """Write the record, before the first step."""
+        for leftover in self.path.glob(".partial-*"):  # of a save that was killed
             leftover.unlink()
         source: dict[str, object] = {"path": record.path, "fingerprint": record.fingerprint}
         if record.scale:
             source["scale"] = list(record.scale)
+        if record.class_name:
+            source["class"] = record.class_name
         content = {"format": FORMAT, **record.settings.nested(), "source": source}
         with atomic_write(self.path / RECORD) as path:
             path.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
 
-    def save(self, state: dict[str, Tensor], standing: Standing, model: VideoPredictor) -> None:
-        """The state goes first: whatever a kill then leaves unwritten, resuming publishes again."""
-        state = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-        for name, tensor in state.items():
-            if not tensor.isfinite().all():
-                raise FloatingPointError(f"{name} is not finite after step {standing.step}")
-        with atomic_write(self.path / STATE) as path:
-            path.write_bytes(
-                to_bytes(state, {"format": str(FORMAT), "standing": json.dumps(asdict(standing))})
-            )
-        self.publish(standing, model)
+    def save_frame_ids(self, ids: dict[str, Tensor], inherited: Tensor | None) -> None:
+        """List the frames that shape the model, so that no test on any data can score them.
 
-    def publish(self, standing: Standing, model: VideoPredictor) -> None:
-        save(model, self.path / LAST)
-        if standing.best_step == standing.step:
-            save(model, self.path / BEST)
+        Args:
+            ids: of the "train" and "val" frames. With none, as for a torch Dataset, only `inherited` is kept.
+            inherited: of the frames that shaped the first weights.
+        """
+        if inherited is not None:
+            own = torch.cat([inherited[:0], *ids.values()])
+            ids = ids | {"inherited": inherited[~torch.isin(inherited, own)]}
+        write_tensors(self.path / FRAME_IDS, ids)
 
-    def load(self) -> tuple[dict[str, Tensor], Standing]:
-        path = self.path / STATE
+    def frame_ids(self) -> dict[str, Tensor]:
+        """What `save_frame_ids` stored. Runs of format 1 have nothing."""
+        path = self.path / FRAME_IDS
+        return read_tensors(path)[0] if path.is_file() else {}
+
+    def save(self, state: dict[str, Tensor], status: Status) -> None:
+        """Store what resuming needs."""
+        write_state(self.path / STATE, state, status)
+
+    def publish(self, status: Status, model: nn.Module, is_standard: bool) -> None:
+        """Write the last checkpoint, and the best if this is it.
+
+        Args:
+            status: the run's.
+            model: with the weights to keep.
+            is_standard: whether `fastvp.save` takes the model. If not, the files hold its plain state dict.
+        """
+        inner = unwrapped(model)
+        for name in (LAST, BEST) if status.best_step == status.step else (LAST,):
+            if is_standard:
+                save(model, self.path / name)
+            else:
+                write_tensors(self.path / name, state_of(inner), fastvp_module=type(inner).__name__)
+
+    def load(self) -> tuple[dict[str, Tensor], Status]:
+        """What `save` stored. A damaged file is refused, before anything is written."""
         try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                _check_format(metadata.get("format"), path)
-                state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return state, Standing(**json.loads(metadata["standing"]))
-        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
+            state, status, verified = read_state(self.path / STATE)
+            if not verified:
+                self._compare_with_last(state)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. The checkpoints are untouched: go on from them with --init {self.path} and another --out"
+            ) from None
+        return state, status
+
+    def _compare_with_last(self, state: dict[str, Tensor]) -> None:
+        """Check a state of format 1, which has no checksum, by the copy of its weights in the last checkpoint.
+
+        They are equal unless a kill came between the two files, and then nearly all differ. That can't be told
+        from damage to nearly all, so the checkpoints are copied before they are replaced.
+        """
+        try:
+            last, _ = read_tensors(self.path / LAST, ours=False)
+        except (ValueError, FileNotFoundError):
+            return
+        changed = [
+            name for name, x in last.items() if not torch.equal(x, state.get(f"model.{name}", x[None]))
+        ]
+        if changed and 2 * len(changed) < len(last):
+            raise ValueError(f"{self.path / STATE} is damaged, or {LAST} is: they differ in {changed[0]}")
+        for file in (self.path / LAST, self.path / BEST) if changed else ():
+            copy = file.with_stem(f"earlier-{file.stem}")
+            if file.exists() and not copy.exists():
+                with atomic_write(copy) as path:
+                    shutil.copyfile(file, path)

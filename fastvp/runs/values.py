@@ -36,31 +36,35 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The settings in a file, as text, lists and mappings."""
     with path.open("rb") as file:
         try:
-            content = yaml.load(file, _Loader) or {}
+            content = yaml.load(file, _Loader)
         except (yaml.YAMLError, RecursionError) as error:
             raise ValueError(f"{path} can't be read: {' '.join(str(error).split())}") from None
+    if not content:
+        raise ValueError(f"{path} is empty: it holds no setting, such as `lr: 1e-3`")
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold settings, one to a line, such as `lr: 1e-3`")
     return content
 
 
-def parse_size(value: Any) -> tuple[int, int]:
+def parse_size(value: Any, name: str = "size") -> tuple[int, int]:
     """(H, W) from "HxW", a pair, or one side of a square."""
     text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     match = re.fullmatch(r"(\d+)(?:\s*[x,*\u00d7]\s*(\d+))?", text.strip(" ()[]").lower())
     if not match or min(size := (int(match[1]), int(match[2] or match[1]))) < 1:
-        raise ValueError(f"size must be HxW in pixels, such as 480x720; got {text!r}")
+        raise ValueError(f"{name} must be HxW in pixels, such as 480x720; got {text!r}")
     return size
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
     if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:  # X | None
-        nothing = value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+        words = ("native",) if name == "size" else _NOTHING
+        nothing = value is None or (isinstance(value, str) and value.strip().lower() in words)
         return None if nothing else _convert(name, value, typing.get_args(kind)[0])
-    if name == "size":
-        return parse_size(value)
+    if name in ("size", "crop"):
+        return parse_size(value, name)
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,()\[\]'\"]+", str(value))
         return tuple(_convert(name, item, typing.get_args(kind)[0]) for item in items)
@@ -72,6 +76,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             return _BOOLEANS[text.lower()]
         if kind is int and "e" in text.lower() and float(text).is_integer():  # 1e5 steps
             return int(float(text))
+        if kind is str and name.startswith("model."):  # a model's only texts are the names of choices
+            return text.lower()
         return kind(text)
     except (KeyError, ValueError):
         raise ValueError(f"{name} must be {_KINDS[kind]}; got {value!r}") from None

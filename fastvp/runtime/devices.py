@@ -9,6 +9,7 @@ import torch
 
 def choose_device(name: str) -> torch.device:
     """From "auto", "cpu", "cuda" or "cuda:N"."""
+    name = name.lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.partition(":")
@@ -22,6 +23,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def local_processes() -> int:
+    """How many processes torchrun started on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

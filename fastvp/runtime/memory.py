@@ -64,6 +64,7 @@ def bounded(device: torch.device, processes: int = 1) -> Iterator[None]:
 
 
 def is_exhausted(error: BaseException) -> bool:
+    """Whether an error is a failed allocation, on any device."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or _SIGNS.search(str(error)) is not None
 
 

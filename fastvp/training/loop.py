@@ -2,24 +2,27 @@
 
 import math
 import time
+from collections.abc import Callable, Iterable
 from contextlib import closing
 
 import torch
-from lightning.fabric import Fabric
-from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch import Tensor, nn
 
-from fastvp.data import Dataset
-from fastvp.models.presets import build
-from fastvp.output.pictures import contact_sheet
-from fastvp.runs.folder import LAST, RunFolder, Standing
+from fastvp.models.base import VideoPredictor
+from fastvp.models.checkpoint.edits import unwrapped, why_not_saved
+from fastvp.runs.folder import LAST, Record, RunFolder
+from fastvp.runs.logs import Logs
 from fastvp.runs.settings import Settings
-from fastvp.runtime.precision import autocast
+from fastvp.runs.state import Status
+from fastvp.runtime.precision import autocast, dtype_name
 from fastvp.training.batches import Batches
-from fastvp.training.evaluation import score
-from fastvp.training.processes import on_first
+from fastvp.training.corpus import Corpus
+from fastvp.training.datasets import derive_seed
+from fastvp.training.evaluation import evaluating
+from fastvp.training.processes import Processes
 from fastvp.training.progress import Display
 from fastvp.training.step import TrainStep
+from fastvp.training.validation import Validation
 
 #: The host waits for the device, to read the losses, after this many steps or seconds.
 REPORT_STEPS, REPORT_SECONDS = 25, 1.0
@@ -28,53 +31,102 @@ SAVE_SECONDS, SAVE_SHARE = 15.0, 0.02
 
 
 class Training:
-    """One process's part of a run. Only the first process touches the folder."""
+    """One process's part of a run. Only the first process touches the folder.
+
+    Args:
+        processes: all of them make this object and call `run`.
+        folder: the run's, already locked.
+        settings: the run's.
+        model: trained in place.
+        corpus: the data.
+        previous: the record of the run to resume, or None to start one.
+        loss: a function in place of the recipe's loss.
+        graphs: whether to use CUDA graphs on a GPU.
+    """
 
     def __init__(
-        self, fabric: Fabric, folder: RunFolder, settings: Settings, dataset: Dataset, graphs: bool
+        self,
+        processes: Processes,
+        folder: RunFolder,
+        settings: Settings,
+        model: nn.Module,
+        corpus: Corpus,
+        previous: Record | None,
+        *,
+        loss: Callable[[Tensor, Tensor], Tensor] | None,
+        graphs: bool,
     ) -> None:
-        self.fabric, self.folder, self.dataset = fabric, folder, dataset
+        self.processes, self.folder, self.settings, self.corpus = processes, folder, settings, corpus
         self.recipe = recipe = settings.recipe
-        self.batches = Batches(dataset.require("train"), recipe, fabric.global_rank, fabric.world_size)
-        torch.manual_seed(recipe.seed)
-        self.model = build(settings.model).to(fabric.device)
+        self.clips = corpus.training_clips(settings)
+        self.total = recipe.total_steps(len(self.clips))
+        self.batches = Batches(self.clips, recipe, processes.rank, processes.count, corpus.workers)
+        state, self.status = processes.on_first(folder.load) if previous else (None, Status())
+        self.model = model.to(processes.device)
+        if not model.training:  # layers that the caller froze in a training model stay frozen
+            model.train()
+        if isinstance(inner := unwrapped(model), VideoPredictor):
+            inner.training_size = corpus.whole.sizes[0] if len(corpus.whole.sizes) == 1 else None
+        self.is_standard = why_not_saved(model) is None
+        self._share(model.state_dict().values())
         self.step = TrainStep(
-            self.model,
+            model,
             optimizer=recipe.optimizer,
             lr=recipe.lr,
             weight_decay=recipe.weight_decay,
-            precision=recipe.precision,
+            loss=loss or recipe.loss,
+            clip_norm=recipe.clip_norm,
+            average=recipe.average,
+            masked=self.clips.masked,
+            precision=self._precision(previous),
             accumulate=recipe.accumulate,
             share=self.batches.share,
             graphs=graphs,
         )
-        self.standing, self.saved_step = Standing(), 0
-        self.total = recipe.total_steps(len(dataset.train))
-        # Test clips choose no checkpoint: with no others held out, they are scored once, at the end.
-        self.split = "val" if dataset.val else "test"
-        self.held_out = getattr(dataset, self.split)
-        self.val_every = recipe.validation_steps(len(dataset.train)) if dataset.val else self.total
-        # All validations together score at most half as many clips as are trained on.
-        allowed = self.total * recipe.batch_size // (2 * math.ceil(self.total / self.val_every))
-        count = min(len(self.held_out), max(1, allowed))
-        self.scored = [(2 * i + 1) * len(self.held_out) // (2 * count) for i in range(count)]
+        self.status.precision = dtype_name(self.step.dtype)
+        # An attention mask, say, is infinite from the start and is no sign of divergence.
+        self.infinite = {name for name, x in self.step.state().items() if x.isinf().any()}
+        if state is not None:
+            self.step.restore(state)
+        self.saved_step = self.status.step
+        self.validation = self._plan_validation(previous)
         self.losses: list[Tensor] = []
-        self.board: SummaryWriter | None = None
+        self.logs: Logs | None = None
 
-    def resume(self) -> None:
-        state, self.standing = on_first(self.fabric, self.folder.load)
-        self.step.restore(state)
-        self.saved_step = self.standing.step
-        if self.fabric.is_global_zero:
-            self.folder.publish(self.standing, self.model)
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        """Give every process the first one's values."""
+        for tensor in tensors if self.processes.count > 1 else ():
+            torch.distributed.broadcast(values := tensor.contiguous(), 0)
+            tensor.copy_(values)
 
-    def run(self, save_every: int | None = None) -> None:
+    def _precision(self, previous: Record | None) -> str:
+        """A resumed run keeps what "auto" came to. In format 1, which doesn't say, a CPU's was float32."""
+        if previous is None or self.recipe.precision != "auto":
+            return self.recipe.precision
+        return self.status.precision or ("float32" if self.processes.device.type == "cpu" else "auto")
+
+    def _plan_validation(self, previous: Record | None) -> Validation | None:
+        """An extended run scores the clips that it began with, so that its best PSNR still compares."""
+        if self.corpus.held_out is None:
+            return None
+        plan = self.corpus, self.clips, self.settings
+        count = self.status.scored_clips if self.corpus.split == "val" else None
+        if previous and count is None and self.corpus.split == "val":
+            count = Validation(*plan, count=1).affordable(previous.settings.recipe)
+        validation = Validation(*plan, count=count)
+        self.status.scored_clips = len(validation.indices)
+        return validation
+
+    def run(self, save_every: int | None = None) -> Status:
         """Train to the end. `save_every` steps between saves replaces the rule by the clock."""
-        first, start = self.fabric.is_global_zero, self.standing.step
+        first, start = self.processes.is_first, self.status.step
         with Display(first, start / self.total) as display:
             display.say(self._plan())
+            if first and start:  # a kill may have come between the state and the checkpoints
+                with self.step.averaged():
+                    self.folder.publish(self.status, self.model, self.is_standard)
             if first and start < self.total:
-                self.board = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=start + 1)
+                self.logs = Logs(self.folder.path, start, self.corpus.split)
             try:
                 self._train(display, save_every)
             except FloatingPointError as error:
@@ -84,46 +136,70 @@ class Training:
                 raise FloatingPointError(
                     f"{error}. Training stopped{f', and {kept}' if first else ''}. Try a lower --lr"
                 ) from None
-            finally:
-                if self.board:
-                    self.board.close()
             display.say(self._outcome())
+        if self.step.average:
+            self.step.average.apply()
+        self._share(self.model.buffers())
+        self.model.eval().zero_grad()
+        return self.status
+
+    def _seed_step(self) -> None:
+        """Dropout and the like depend on the step, so that they are the same after resuming."""
+        device, seed = (
+            self.processes.device,
+            derive_seed(self.recipe.seed, self.status.step, self.processes.rank),
+        )
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
 
     def _train(self, display: Display, save_every: int | None) -> None:
-        standing, observed = self.standing, self.model.config.in_frames
+        status, observed = self.status, self.settings.model.in_frames
         report_every = min(REPORT_STEPS, math.ceil(self.total / 10))
+        validate_every = self.validation.interval if self.validation else self.total
+        began = time.monotonic() - status.seconds
         report_at, save_at = 0.0, time.monotonic() + SAVE_SECONDS
-        with closing(self.batches.over(range(standing.step, self.total), self.fabric.device)) as batches:
+        with closing(self.batches.over(range(status.step, self.total), self.processes.device)) as batches:
             for batch in batches:
-                rate = self.recipe.rate(standing.step, self.total)
+                rate = self.recipe.rate(status.step, self.total)
+                self._seed_step()
                 self.losses.append(self.step(batch[:, :observed], batch[:, observed:], rate))
-                standing.step += 1
+                status.step += 1
                 now = time.monotonic()
-                validate = standing.step % self.val_every == 0 or standing.step == self.total
-                save = validate or (standing.step % save_every == 0 if save_every else now > save_at)
-                if save or standing.step % report_every == 0 or now > report_at:
-                    self._report(display, rate)
+                validate = status.step % validate_every == 0 or status.step == self.total
+                save = validate or (status.step % save_every == 0 if save_every else now > save_at)
+                if save or status.step % report_every == 0 or now > report_at:
+                    row = {"loss": self._report(display), "lr": rate}
+                    status.seconds = round(time.monotonic() - began, 2)
+                    row |= self._validate(display) if validate else {}
+                    if self.logs:
+                        self.logs.add_row(status.step, status.seconds, row)
                     report_at = time.monotonic() + REPORT_SECONDS
-                if validate and self.scored:
-                    self._validate(display)
                 if save:
-                    began = time.monotonic()
-                    if self.fabric.is_global_zero:
+                    before = time.monotonic()
+                    if self.processes.is_first:
                         self._save(batch[:1, :observed])
-                    self.saved_step, now = standing.step, time.monotonic()
-                    save_at = now + max(SAVE_SECONDS, (now - began) / SAVE_SHARE)
+                    self.saved_step, now = status.step, time.monotonic()
+                    save_at = now + max(SAVE_SECONDS, (now - before) / SAVE_SHARE)
 
     def _save(self, frames: Tensor) -> None:
-        """Weights can be finite and still overflow, which only the next step's loss would show."""
-        with torch.no_grad(), autocast(self.fabric.device, self.step.dtype):
-            works = self.model.eval()(frames).isfinite().all()
-        self.model.train()
-        if not works:
-            raise FloatingPointError(f"the model's output is not finite after step {self.standing.step}")
-        self.folder.save(self.step.state(), self.standing, self.model)
+        """The state goes first: whatever a kill then leaves unwritten, resuming publishes again."""
+        state, step = self.step.state(), self.status.step
+        # Weights can be finite and still overflow, which only the next step's loss would show.
+        with evaluating(self.model), autocast(self.processes.device, self.step.dtype):
+            if not self.model(frames.nan_to_num()).isfinite().all():
+                raise FloatingPointError(f"the model's output is not finite after step {step}")
+        state = {name: tensor.cpu() for name, tensor in state.items()}
+        for name, tensor in state.items():
+            if name not in self.infinite and not tensor.isfinite().all():
+                raise FloatingPointError(f"{name} is not finite after step {step}")
+        self.folder.save(state, self.status)
+        with self.step.averaged():
+            self.folder.publish(self.status, self.model, self.is_standard)
 
-    def _report(self, display: Display, rate: float) -> None:
-        losses, step = torch.stack(self.losses).tolist(), self.standing.step
+    def _report(self, display: Display) -> float:
+        """Show the mean loss since the last report, and return it."""
+        losses, step = torch.stack(self.losses).tolist(), self.status.step
         self.losses.clear()
         for number, loss in enumerate(losses, step - len(losses) + 1):
             if not math.isfinite(loss):
@@ -131,70 +207,56 @@ class Training:
         mean = sum(losses) / len(losses)
         text = f"step {step}/{self.total}  loss {mean:#.4g}"
         display.update(step / self.total, text, self.total * self.recipe.batch_size)
-        if self.board:
-            self.board.add_scalar("train/loss", mean, step)
-            self.board.add_scalar("train/lr", rate, step)
+        return mean
 
-    def _validate(self, display: Display) -> None:
-        standing = self.standing
-        if self.fabric.world_size > 1:  # score the running statistics that will be saved
-            for buffer in self.model.buffers():
-                torch.distributed.broadcast(buffer, 0)
-
-        def draw(done: float, predicted: Tensor, targets: Tensor) -> None:
-            if self.board and done == 1:
-                sheet = contact_sheet(targets[0], predicted[0], is_field=bool(self.dataset.scale))
-                self.board.add_image(f"{self.split}/target_and_prediction", sheet, standing.step, None, "HWC")
-
-        scores = score(
-            self.fabric,
-            self.model,
-            self.held_out,
-            self.scored,
-            horizon=self.model.config.out_frames,
-            batch_size=math.ceil(self.recipe.batch_size / (self.fabric.world_size * self.recipe.accumulate)),
-            dtype=self.step.dtype,
-            scale=self.dataset.scale,
-            after_batch=draw,
-        )["subsets"]["all"]
-        standing.psnr, standing.baseline = scores["model"]["psnr"], scores["last_frame"]["psnr"]
-        if self.split == "val" and (
-            standing.best_psnr is None or scores["model"]["psnr"] > standing.best_psnr
-        ):
-            standing.best_psnr, standing.best_step = standing.psnr, standing.step
-        if standing.step < self.total:
-            display.say(f"step {standing.step}: {self._comparison()}")
-        if self.board:
-            for name in ("mse", "psnr", "ssim"):
-                if scores["model"][name] is not None:
-                    self.board.add_scalar(f"{self.split}/{name}", scores["model"][name], standing.step)
-            self.board.add_scalar(f"{self.split}/psnr_of_last_frame", standing.baseline, standing.step)
-            self.board.flush()
+    def _validate(self, display: Display) -> dict[str, float]:
+        """Score the weights that will be saved. Returns the scores to log."""
+        if self.validation is None:
+            return {}
+        status = self.status
+        with self.step.averaged():
+            self._share(self.model.buffers())
+            scores, picture = self.validation.run(self.processes, self.model, self.step.dtype)
+        psnr = status.psnr = scores["model"]["psnr"]
+        status.baseline = scores["last_frame"]["psnr"]
+        if self.corpus.split == "val" and (status.best_psnr is None or psnr > status.best_psnr):
+            status.best_psnr, status.best_step = psnr, status.step
+        if status.step < self.total:
+            display.say(f"step {status.step}: {self._comparison()}")
+        if self.logs and picture is not None:
+            self.logs.add_picture(status.step, picture)
+        row = {name: scores["model"][name] for name in ("psnr", "ssim", "mse")}
+        return {name: x for name, x in (row | {"last_frame_psnr": status.baseline}).items() if x is not None}
 
     def _plan(self) -> str:
         parameters = sum(p.numel() for p in self.model.parameters())
-        precision = str(self.step.dtype).removeprefix("torch.")
-        where = self.fabric.device.type
-        if self.fabric.world_size > 1:
-            where += f" in {self.fabric.world_size} processes"
+        where = self.processes.device.type
+        if self.processes.count > 1:
+            where += f" in {self.processes.count} processes"
         plan = f"{parameters:,} parameters, {self.total:,} steps at batch size {self.recipe.batch_size}"
-        resumed = f"; resuming after step {self.standing.step}" if self.standing.step else ""
-        return f"{plan}, {precision} on {where}{resumed}"
+        if self.clips is not self.corpus.whole:
+            height, width = self.clips.size(0)
+            plan += f" on {'moving ' * self.recipe.moving_crops}crops of {height}x{width}"
+        resumed = f"; resuming after step {self.status.step}" if self.status.step else ""
+        return f"{plan}, {self.status.precision} on {where}{resumed}"
 
     def _comparison(self) -> str:
-        standing = self.standing
-        return (
-            f"held-out PSNR {standing.psnr:.2f} dB; repeating the last frame gives {standing.baseline:.2f} dB"
-        )
+        status = self.status
+        return f"held-out PSNR {status.psnr:.2f} dB; repeating the last frame gives {status.baseline:.2f} dB"
 
     def _outcome(self) -> str:
-        lines = [f"saved in {self.folder.path}"]
-        if self.standing.best_step not in (None, self.total):
-            lines[0] += f"; the best is step {self.standing.best_step}, at {self.standing.best_psnr:.2f} dB"
-        if self.scored:
-            lines.append(
-                f"{self._comparison()} ({len(self.scored)} of {len(self.held_out)} {self.split} clips)"
+        lines, status = [f"saved in {self.folder.path}"], self.status
+        if not self.is_standard:
+            lines[0] += ", as state dicts: open them with safetensors.torch.load_file"
+        if status.best_step not in (None, self.total):
+            lines[0] += f"; the best is step {status.best_step}, at {status.best_psnr:.2f} dB"
+        if self.validation:
+            clips = (
+                f"{len(self.validation.indices)} of {len(self.validation.clips)} {self.corpus.split} clips"
             )
+            lines.append(f"{self._comparison()} ({clips})")
+        elif self.corpus.split == "val":
+            lines.append("no held-out PSNR: no val_data was given")
         else:
             lines.append("no held-out PSNR: the data is too short to hold any clip out")
         return "\n".join(lines)

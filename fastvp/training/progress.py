@@ -10,9 +10,15 @@ SECONDS_BETWEEN_LINES = 15
 
 
 class Display:
-    """Shows a fraction done. Text is never read as markup. One that is not `shown` prints nothing."""
+    """Shows a fraction done. Text is never read as markup.
 
-    def __init__(self, shown: bool, done: float = 0.0) -> None:
+    Args:
+        shown: if false, nothing is printed.
+        done: the fraction to start from.
+        brief: for a job that is usually over at once. Lines then come only by the clock, not at each tenth.
+    """
+
+    def __init__(self, shown: bool, done: float = 0.0, brief: bool = False) -> None:
         self.console = Console(quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.bar = Progress(
             BarColumn(12),
@@ -24,7 +30,9 @@ class Display:
         self.task = self.bar.add_task("starting", total=1, completed=0)
         self.live = shown and self.console.is_interactive
         self.first: tuple[float, float] | None = None  # the first report bears the start-up, so rates skip it
-        self.printed = (-float("inf"), done)
+        self.printed = (
+            (time.monotonic(), 1.0) if brief else (-float("inf"), done)
+        )  # the last line's time and fraction
 
     def __enter__(self) -> "Display":
         if self.live:
@@ -36,10 +44,11 @@ class Display:
             self.bar.stop()
 
     def say(self, text: str) -> None:
+        """Print a line, above the bar if there is one."""
         self.console.print(text)
 
     def update(self, done: float, text: str, clips: int) -> None:
-        """`clips` is how many the whole job has."""
+        """Show the fraction `done` and `text`, with the speed. `clips` is how many the whole job has."""
         now = time.monotonic()
         began, start = self.first = self.first or (now, done)
         if done > start and now > began:

@@ -9,7 +9,7 @@ from tests.training.support import train
 
 @pytest.fixture(autouse=True, scope="package")
 def isolated(tmp_path_factory):
-    """A cache of its own, and no download."""
+    """A cache of its own, no download, and float32 whatever the processor."""
 
     def offline(*_, **__):
         raise URLError("no network in tests")
@@ -17,13 +17,14 @@ def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FASTVP_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(torch.hub, "load_state_dict_from_url", offline)
+        patch.setattr("fastvp.runtime.precision.cpu_multiplies_bfloat16", lambda: False)
         yield
 
 
 @pytest.fixture(scope="package")
 def footage(tmp_path_factory):
     """100 frames of drifting waves. Training on them needs neither PyAV nor scikit-image."""
-    for package in ("lightning", "tensorboard", "yaml", "fastvp.data"):
+    for package in ("tensorboard", "yaml", "fastvp.data"):
         pytest.importorskip(package)
     t, y, x, c = np.ogrid[:100, :32, :32, :3]
     waves = np.sin((x + t) / (3 + c)) * np.cos((y - t / 2) / 5)

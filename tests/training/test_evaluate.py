@@ -90,7 +90,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_trains_evaluates_and_predicts_on_its_layout(preset, tmp_path, capsys):
-    for package in ("lightning", "av", "matplotlib"):
+    for package in ("av", "matplotlib"):
         pytest.importorskip(package)
     data, run, config = LAYOUTS[preset](tmp_path / "data"), tmp_path / "run", PRESETS[preset].config
     train(data, run, preset=preset, steps=2)

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-pytest.importorskip("lightning")
+pytest.importorskip("tensorboard")
 
 from fastvp.models.mmvp.model import MMVP
 from fastvp.runtime import memory

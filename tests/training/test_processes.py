@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.training.support import assert_same_run, fastvp, torchrun, train, training
+from tests.training.support import STATEFUL, assert_same_run, fastvp, torchrun, train, training
 
 #: Runs the command, and kills it once a file has been renamed into place so often, or just before.
 KILLED = """
@@ -39,7 +39,7 @@ main()
     "when", [("resume.safetensors", "2", "writing"), ("resume.safetensors", "3", "after")]
 )
 def test_a_run_killed_while_saving_resumes_to_the_same_weights(footage, run, tmp_path, when):
-    arguments = training(footage, tmp_path, "--save-every", 2)
+    arguments = training(footage, tmp_path, "--save-every", 2, "--precision", "float32")
     code = f"import torch; torch.set_num_threads({torch.get_num_threads()})\n{KILLED}"
     killed = subprocess.run([sys.executable, "-c", code, *when, *arguments], capture_output=True, text=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -56,7 +56,7 @@ def launched(*arguments):
 
 
 def test_two_processes_train_as_one_does_in_two_passes(footage, tmp_path):
-    extra = ["--batch-size", 3, "--set", "val_every=2"]  # an uneven share
+    extra = ["--batch-size", 3, "--set", "val_every=2", "--precision=float32", *STATEFUL]  # an uneven share
     printed = launched(*training(footage, tmp_path / "two", *extra))
     assert printed.count("in 2 processes") == printed.count("saved in") == 1
     threads = torch.get_num_threads()

@@ -6,17 +6,19 @@ pytest.importorskip("yaml")
 from fastvp.models.presets import PRESETS
 from fastvp.runs.folder import Record, RunFolder, read_record
 from fastvp.runs.recipes import RECIPES, Recipe
-from fastvp.runs.settings import Settings, gather
+from fastvp.runs.settings import Settings, gather, typed_settings
 
 
 def from_file(tmp_path, text, assignments=(), **options):
     path = tmp_path / "settings.yaml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Settings.of("mmvp-ucf").override(gather(path, list(assignments), options))
+    return Settings.of("mmvp-ucf").override(gather(path, typed_settings(list(assignments), options)))
 
 
 def test_the_published_recipes():
-    found = {name: (r.optimizer, r.lr, r.schedule, r.batch_size, r.epochs) for name, r in RECIPES.items()}
+    published = {name: recipe for name, recipe in RECIPES.items() if name != "mmvp-local"}
+    assert {(r.loss, r.clip_norm, r.average, r.crop) for r in published.values()} == {("mse", None, 0, None)}
+    found = {name: (r.optimizer, r.lr, r.schedule, r.batch_size, r.epochs) for name, r in published.items()}
     assert found == {
         "mmvp-ucf": ("adamw", 1e-3, "cosine", 3, 50),
         "mmvp-ucf-mini": ("adamw", 1e-3, "cosine", 3, 50),
@@ -57,6 +59,20 @@ def test_yaml_as_people_write_it(tmp_path, encoding):
     assert (model.sources, model.filter_width, model.width) == (("f1",), None, 8)
 
 
+def test_names_of_choices_ignore_case(tmp_path):
+    text = (
+        "preset: MMVP-UCF\noptimizer: AdamW\nschedule: One-Cycle\nprecision: BFloat16\nloss: L1 + 0.5 SSIM\n"
+        "size: Native\nmodel: {predictor: UNet, sources: [Frames, F1]}\ndata: {split: Time}"
+    )
+    assert from_file(tmp_path, text) == from_file(tmp_path, text.lower())
+    assert from_file(tmp_path, "data: {array_key: SST}").data.array_key == "SST"
+
+
+def test_the_fast_recipe_goes_under_what_is_typed():
+    recipe = Settings.of("mmvp-kth").override(gather(None, {"lr": 1e-4}, "mmvp-kth")).recipe
+    assert (recipe.optimizer, recipe.lr, recipe.epochs) == ("muon", 1e-4, 150)
+
+
 def test_the_command_line_goes_over_the_file(tmp_path):
     settings = from_file(tmp_path, "lr: 1\nsteps: 9\nseed: 4", ["model.downsample=2,2,2"], lr=0.5, epochs=2)
     assert (settings.recipe.lr, settings.recipe.total_steps(30), settings.recipe.seed) == (0.5, 20, 4)
@@ -82,6 +98,14 @@ def test_the_command_line_goes_over_the_file(tmp_path):
         ("size: 0x10", "size must be HxW"),
         ("augment: maybe", "augment must be true or false"),
         ("accumulate: 4", "can't exceed batch_size"),
+        ("", "is empty"),
+        ("# lr: 1\n\n", "is empty"),
+        ("---\n", "is empty"),
+        ("loss: l1+", "loss must be one of"),
+        ("average: 1", "average is a decay"),
+        ("clip_norm: 0", "clip_norm must be above 0"),
+        ("crop: big", "crop must be HxW"),
+        ("size:", "size must be HxW"),
         ("- lr: 1", "must hold settings"),
         ("lr: !!python/object/apply:os.getcwd []", "lr must be a number"),
         ("model:\n\twidth: 4", "can't be read.*line 2"),
@@ -101,7 +125,7 @@ def test_a_record_reads_back_and_serves_as_a_config(tmp_path, preset):
     record = Record(settings, "/données/a: b #1", "00012345e1", (278.1234567891, 21.5))
     RunFolder(tmp_path).begin(record)
     assert read_record(tmp_path) == record
-    assert Settings.of(preset).override(gather(tmp_path / "run.yaml", [], {})) == settings
+    assert Settings.of(preset).override(gather(tmp_path / "run.yaml", {})) == settings
 
 
 FORMAT_1 = """\

@@ -17,7 +17,7 @@ def small():
     return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", ["adam", "adamw"])
 @pytest.mark.parametrize("accumulate", [1, 2, 9])
 def test_it_is_the_plain_loop_however_the_batch_is_split(optimizer, accumulate):
     model = small()
@@ -46,7 +46,13 @@ def test_bfloat16_computes_in_it_and_keeps_float32_weights():
 def test_the_default_is_bfloat16_where_the_gpu_has_it(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert choose_dtype("auto", torch.device("cuda")) == dtype
-    assert choose_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_the_default_is_bfloat16_where_the_processor_has_it(monkeypatch, native, dtype):
+    monkeypatch.setattr("fastvp.runtime.precision.cpu_multiplies_bfloat16", lambda: native)
+    assert choose_dtype("auto", torch.device("cpu")) == dtype
+    assert choose_dtype("float32", torch.device("cpu")) == torch.float32
 
 
 def test_a_state_of_another_model_is_refused():
@@ -76,6 +82,7 @@ def on_gpu(preset, **overrides):
         ("mmvp-ucf", {"encoder_blocks": 1, "motion_width": 8, "recompute": True}, {"accumulate": 2}),
         ("mmvp-mnist", {"motion_width": 32}, {"precision": "float32"}),
         ("siam-taxibj", {}, {}),
+        ("siam-taxibj", {}, {"optimizer": "muon", "average": 0.9, "clip_norm": 1, "loss": "l1+ssim"}),
     ],
 )
 def test_graphs_take_the_same_steps_as_eager_calls(monkeypatch, preset, overrides, options):
@@ -93,7 +100,7 @@ def test_graphs_take_the_same_steps_as_eager_calls(monkeypatch, preset, override
 @pytest.mark.parametrize("preset", ["mmvp-ucf", "siam-taxibj"])
 def test_a_step_never_waits_for_the_gpu(preset, graphs):
     model, batches = on_gpu(preset)
-    step = TrainStep(model, graphs=graphs)
+    step = TrainStep(model, graphs=graphs, optimizer="muon", average=0.9, clip_norm=1)
     step(*batches[0])
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-pytest.importorskip("lightning")
 pytest.importorskip("tensorboard")
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -17,7 +16,15 @@ from fastvp.runs.folder import RunFolder
 from fastvp.runs.recipes import Recipe
 from fastvp.training import loop
 from fastvp.training.batches import Batches
-from tests.training.support import assert_same_run, before_each_step, contents, fastvp, interrupt, train
+from tests.training.support import (
+    STATEFUL,
+    assert_same_run,
+    before_each_step,
+    contents,
+    fastvp,
+    interrupt,
+    train,
+)
 
 OUTCOME = r"held-out PSNR [\d.]+ dB; repeating the last frame gives [\d.]+ dB \((\d+) of \d+ (\w+) clips\)"
 
@@ -91,10 +98,10 @@ def test_a_batch_is_the_same_clips_for_any_number_of_processes(footage):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("preset", ["mmvp-ucf", "siam-human"])
-def test_resuming_gives_the_same_bits(footage, tmp_path, monkeypatch, capsys, preset, device):
+@pytest.mark.parametrize(("preset", "recipe"), [("siam-human", []), ("mmvp-ucf", STATEFUL)])
+def test_resuming_gives_the_same_bits(footage, tmp_path, monkeypatch, capsys, preset, recipe, device):
     extra = ["--save-every", 2, "--set", "val_every=3", "--batch-size", 8, "--accumulate", 2, "--resume"]
-    extra += ["--deterministic"] if device == "cuda" else []
+    extra += [*recipe, "--deterministic"] if device == "cuda" else recipe
     train(footage, tmp_path / "whole", *extra, preset=preset, device=device)
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         interrupt(patch, at=3)
@@ -119,8 +126,8 @@ def test_an_existing_run_is_never_overwritten(footage, run, tmp_path):
     before = contents(out)
     with pytest.raises(FileExistsError, match="--resume"):
         train(footage, out)
-    with pytest.raises(ValueError, match=r"steps is 6 in the run, and 9 here; lr is 0\.001 in the run"):
-        train(footage, out, "--resume", "--lr", "0.1", steps=9)
+    with pytest.raises(ValueError, match=r"steps is 6 in the run, and 5 here; lr is 0\.001 in the run"):
+        train(footage, out, "--resume", "--lr", "0.1", steps=5)
     with pytest.raises(ValueError, match="its preset is mmvp-ucf"):
         train(footage, out, "--resume", preset="siam-human")
     with pytest.raises(ValueError, match="frames or their split differ"):
@@ -165,4 +172,4 @@ def test_divergence_keeps_the_last_good_checkpoint(footage, tmp_path, monkeypatc
     before_each_step(monkeypatch, spoil)
     with pytest.raises(FloatingPointError, match=f"step {3 if fault == 'loss' else 4}.*keeps step 2"):
         train(footage, tmp_path, "--save-every", 2)
-    assert len(good) == 2 and good == {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+    assert len(good) == 3 and good == {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
