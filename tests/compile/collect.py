@@ -4,7 +4,9 @@ The model runs on fake CPU tensors, since autograd won't run on a device that is
 operators' bodies are shown fake CUDA tensors of the same shapes and strides.
 """
 
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import torch
@@ -16,6 +18,8 @@ from fastvp.models.presets import PRESETS, build
 from fastvp.ops.core.dispatch import Op, backend
 from fastvp.ops.core.registration import OPERATORS
 from fastvp.runs.recipes import RECIPES
+from fastvp.runtime.launches import intercept
+from tests.compile.launches import compilable
 from tests.contract.harness import CASES, Target, cast, leaves, mapped
 
 #: The autocast dtype of each precision, and whether TF32 is allowed.
@@ -39,28 +43,75 @@ def on_cuda(arguments):
     return tree_map_only(torch.Tensor, twin, arguments)
 
 
-class RunBodies(TorchDispatchMode):
-    """Runs the Python body of each of our operators, which fake tensors would skip."""
+@dataclass
+class Work:
+    """What some calls ask of a GPU.
 
-    def __init__(self):
+    Attributes:
+        launches: Each of our launches, with the architectures that make it.
+        aten: How often each of PyTorch's operators runs. Views and allocations, which launch nothing, are left out.
+    """
+
+    launches: list = field(default_factory=list)
+    aten: Counter = field(default_factory=Counter)
+
+
+def _launches_a_kernel(operator):
+    name = operator._opname
+    free = "empty" in name or name in ("_unsafe_view", "lift_fresh", "promote_types")
+    return operator.namespace == "aten" and not (
+        free or operator.is_view or torch.Tag.inplace_view in operator.tags
+    )
+
+
+class RunBodies(TorchDispatchMode):
+    """Runs the Python body of each of our operators, which fake tensors would skip, and records the `Work`.
+
+    Args:
+        architectures: Those whose tiles to run.
+        candidates: Whether to run every candidate for the tiles, and not only the default.
+    """
+
+    def __init__(self, architectures, candidates):
         super().__init__()
-        self.seen = set()
+        self.architectures, self.candidates = frozenset(architectures), candidates
+        self.work, self.known, self.operator = Work(), {}, None
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "fastvp":
             layouts = tree_map_only(
                 torch.Tensor, lambda x: (x.dtype, x.shape, x.stride(), x.storage_offset()), args
             )
-            if (key := (operator, repr(layouts))) not in self.seen:
-                self.seen.add(key)
-                with self, torch.no_grad():
-                    OPERATORS[operator._opname].run(*on_cuda(args))
+            if (key := (operator, repr(layouts), self.architectures)) not in self.known:
+                self.known[key] = self._run_body(OPERATORS[operator._opname], *on_cuda(args))
+            self.work.launches += self.known[key].launches
+            self.work.aten += self.known[key].aten
+        elif _launches_a_kernel(operator):
+            self.work.aten[operator._opname] += 1
         return operator(*args, **(kwargs or {}))
+
+    def _run_body(self, operator, *args):
+        *args, name = args
+        users = defaultdict(set)  # the architectures that take each path
+        for architecture in self.architectures:
+            for path in operator.backends.by_name[name].paths(architecture)[: None if self.candidates else 1]:
+                users[path].add(architecture)
+        outer = self.work, self.architectures, self.operator
+        self.work, self.operator = Work(), operator.name
+        for path, architectures in users.items():
+            self.architectures = frozenset(architectures)
+            with self, torch.no_grad(), intercept(self.keep):
+                operator.body(*args, path)
+        inner, (self.work, self.architectures, self.operator) = self.work, outer
+        return inner
+
+    def keep(self, launch):
+        self.work.launches.append((compilable(launch, self.operator), self.architectures))
 
 
 @contextmanager
-def pretend_gpu(tf32=False):
-    """Inside, ops on new CPU tensors make the launches that they would make on a GPU."""
+def pretend_gpu(recorder, tf32=False):
+    """Inside, ops on new CPU tensors give a `RunBodies` the launches that they would make on a GPU."""
     peek = Op.peek
 
     def peek_on_cuda(op, *args):
@@ -79,26 +130,32 @@ def pretend_gpu(tf32=False):
             stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
             flags.allow_tf32 = tf32
         stack.enter_context(FAKE)
-        stack.enter_context(RunBodies())
+        stack.enter_context(recorder)
         yield
 
 
-def run_preset(name, precision):
-    """A training step of the preset's recipe and a prediction, and for `mmvp-ucf` one at 1080p too."""
+def run_model(recorder, name, precision, training=True, batch=None, size=None):
+    """A preset's forward and backward passes, or its prediction. The defaults are its recipe's batch and size."""
     preset, (dtype, tf32) = PRESETS[name], PRECISIONS[precision]
-    clip = (preset.config.in_frames, preset.config.channels)
-    with pretend_gpu(tf32):
-        model = build(preset.config)
+    config = preset.config
+    shape = (batch or RECIPES[name].batch_size, config.in_frames, config.channels, *(size or preset.size))
+    with FAKE:
+        model, frames = build(config).train(training), torch.empty(shape)
+    with pretend_gpu(recorder, tf32), torch.set_grad_enabled(training):
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            output = model(torch.empty(RECIPES[name].batch_size, *clip, *preset.size))
-        output.backward(torch.empty_like(output))
-        model.eval()
-        with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype is not None):
-            for size in [preset.size, FULL_HD] if name == "mmvp-ucf" else [preset.size]:
-                model(torch.empty(1, *clip, *size))
+            output = model(frames)
+        if training:
+            output.backward(torch.empty_like(output))
 
 
-def run_contract(precision):
+def run_preset(recorder, name, precision):
+    """A training step and a prediction, and for `mmvp-ucf` one at 1080p too."""
+    run_model(recorder, name, precision)
+    for size in [None, FULL_HD] if name == "mmvp-ucf" else [None]:
+        run_model(recorder, name, precision, training=False, batch=1, size=size)
+
+
+def run_contract(recorder, precision):
     """Every call of the contract suite. Triton compiles sizes of 1, and odd ones, into kernels of their own."""
     dtype, tf32 = PRECISIONS[precision]
     for case in CASES.values():
@@ -106,7 +163,7 @@ def run_contract(precision):
             target, arguments = Target(case, "fused", "cpu"), case.arguments(**settings)
             if name in case.declines.get("triton", ()):
                 continue
-            with pretend_gpu(tf32), backend("fused"), torch.set_grad_enabled(case.differentiable):
+            with pretend_gpu(recorder, tf32), backend("fused"), torch.set_grad_enabled(case.differentiable):
                 given = leaves(
                     target, mapped(arguments, lambda _, x: cast(FAKE.from_tensor(x), dtype or x.dtype))
                 )

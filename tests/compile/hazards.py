@@ -127,19 +127,31 @@ def _is_rounded(operation):
     return operation.name in ("arith.constant", "arith.extf")
 
 
+def _integer_operands(operation):
+    return operation.operands if operation.name.startswith("arith.") else []
+
+
+def _unchanged(operation):
+    """The operands whose values an operation passes on."""
+    if operation.name != "arith.select":
+        return operation.operands if operation.name in _MOVES else []
+    sides = operation.operands[1:]
+    for rounded, raw in (sides, sides[::-1]):  # a guard that leaves infinities and NaN as they are
+        if rounded.owner.name == "tt.bitcast":
+            bits = ir.origins(rounded.owner.operands[0], _integer_operands)
+            if any(origin.owner.name == "tt.bitcast" and raw in origin.owner.operands for origin in bits):
+                return [rounded]
+    return sides
+
+
 def truncated_tf32(binary):
     """Tensor cores cut float32 to TF32, which biases every product towards zero.
 
     Round both operands in the kernel, last: with `cvt.rna.tf32.f32`, or by adding 0x1000 to their bits.
     """
 
-    def unchanged(operation):
-        if operation.name == "arith.select":
-            return operation.operands[1:]
-        return operation.operands if operation.name in _MOVES else []
-
     for dot in tf32_products(binary):
-        origins = [origin for operand in dot.operands[:2] for origin in ir.origins(operand, unchanged)]
+        origins = [origin for operand in dot.operands[:2] for origin in ir.origins(operand, _unchanged)]
         if not all(_is_rounded(origin.owner) for origin in origins):
             yield f"truncates to TF32 without rounding ({dot.line})"
 

@@ -100,3 +100,12 @@ def cost(binary, architecture):
         least=sum(tensor.size for tensor in tensors),
         occupancy=occupancy(architecture, binary.warps, registers, shared),
     )
+
+
+def untraced_cost(cubin, resources, warps, architecture):
+    """The `Cost` of a CUDA kernel, which has no IR to trace: its longest innermost loop, and its occupancy."""
+    code = sass.parse(sass.dump(cubin, "-sass"))
+    loops = sass.loops(code)
+    innermost = [loop for loop in loops if not any(other != loop and other.start in loop for other in loops)]
+    share = occupancy(architecture, warps, resources.registers, resources.shared)
+    return Cost(len(max(innermost, key=len, default=code)), 0, 0, 0, 0, 0, 0, share)

@@ -1,16 +1,16 @@
 """Compiling one launch: through the JIT's own code with a driver that has no device, or through NVRTC."""
 
+import math
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from fastvp.csrc.runtime import cuda
+from tests.compile import hazards
+from tests.compile.binary import Binary
 
 
 class Driver:
@@ -34,66 +34,75 @@ triton.runtime.driver.set_active(DRIVER)
 
 @dataclass(frozen=True)
 class Pointer:
-    """What the JIT reads of a tensor: its dtype and alignment. PyTorch aligns every storage."""
+    """What the JIT and the trace read of a tensor. PyTorch aligns every storage.
+
+    Attributes:
+        offset: The bytes from the start of its storage to its first element.
+        storage: The bytes of that storage.
+        size: The bytes of its elements.
+        identity: Equal for the arguments of a launch that are one tensor.
+    """
 
     dtype: torch.dtype
     offset: int
+    storage: int
+    size: int
+    identity: int
 
     def data_ptr(self):
         return self.offset
 
 
-def _pointers(value):
-    if isinstance(value, torch.Tensor):
-        return Pointer(value.dtype, value.storage_offset() * value.element_size())
-    if isinstance(value, tuple):
-        items = [_pointers(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
+def _pointer(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    elements = math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
+    offset, size = x.storage_offset() * x.itemsize, elements * x.itemsize
+    return Pointer(x.dtype, offset, x.untyped_storage().nbytes(), size, id(x))
 
 
-def _usage(cubin):
-    """Registers a thread, bytes of stack (where spills go) and bytes of static shared memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "kernel.cubin"
-        path.write_bytes(cubin)
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-    return [max(map(int, re.findall(rf"\b{name}:(\d+)", report))) for name in ("REG", "STACK", "SHARED")]
+def _sizes(launch):
+    return tuple(x.shape if isinstance(x, torch.Tensor) else x for x in launch.args)
 
 
 class TritonLaunch:
-    def __init__(self, launch):
+    """A launch without its tensors. `key` is equal for launches that share a binary."""
+
+    def __init__(self, launch, operator):
+        self.operator, self.sizes = operator, _sizes(launch)
         self.kernel, self.grid, self.name = launch.kernel, launch.grid, launch.name
-        self.args, self.meta = _pointers(launch.args), launch.options
+        self.args, self.options = tuple(map(_pointer, launch.args)), launch.options
         bind = self.kernel.device_caches[DRIVER.architecture][-1]
-        bound, specialisation, options = bind(*self.args, **self.meta)
-        #: Equal for launches that share a binary.
+        self.arguments, specialisation, options = bind(*self.args, **self.options)
         self.key = repr((self.name, specialisation, sorted(options.items())))
-        constants = {p.name: bound[p.name] for p in self.kernel.params if p.is_constexpr}
+        constants = {p.name: self.arguments[p.name] for p in self.kernel.params if p.is_constexpr}
         self.settings = " ".join(f"{name}={value}" for name, value in (constants | options).items())
 
-    def compile(self, architecture):
-        """The kernel's resources, and what its code uses that the contract restricts."""
+    def binary(self, architecture):
         DRIVER.architecture = architecture
-        compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.meta)
-        uses = set()
-        if re.search(r"\b(atom|red)\.\S*add\S*\.b?f\d\d", compiled.asm["ptx"]):
-            uses.add("float atomics")
-        if re.search(r"inputPrecision = tf32 : tensor<[\dx]+xf32>", compiled.asm["ttir"]):
-            uses.add("TF32")
-        registers, spilled, static = _usage(compiled.asm["cubin"])
-        return cuda.Resources(registers, spilled, static + compiled.metadata.shared), uses
+        compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.options)
+        return Binary(compiled, self.arguments, self.grid)
+
+    def check(self, architecture, tf32):
+        """The kernel's resources and its faults. `tf32` says whether PyTorch's flags allow that."""
+        binary = self.binary(architecture)
+        forbidden = ["uses TF32"] if hazards.tf32_products(binary) and not tf32 else []
+        return cuda.Resources(*binary.resources), hazards.find(binary) + forbidden
 
 
 class CudaLaunch:
-    def __init__(self, launch):
-        self.key, self.grid, self.name = launch.kernel, launch.grid, launch.name
+    """The same for a CUDA kernel."""
+
+    def __init__(self, launch, operator):
+        self.operator, self.sizes = operator, _sizes(launch)
+        self.key, self.grid, self.name, self.threads = launch.kernel, launch.grid, launch.name, launch.threads
         groups = re.findall(r"constexpr int (.*?);", launch.kernel.source)
         self.settings = " | ".join(group.replace(" = ", "=").replace(",", "") for group in groups)
 
-    def compile(self, architecture):
-        return cuda.resources(self.key, architecture), set()
+    def check(self, architecture, tf32):
+        return cuda.resources(self.key, architecture), []
 
 
-def compilable(launch):
-    return CudaLaunch(launch) if isinstance(launch, cuda.CudaLaunch) else TritonLaunch(launch)
+def compilable(launch, operator=None):
+    """A `fastvp.runtime.launches.Launch` in the form that can be compiled here. `operator` names what made it."""
+    return (CudaLaunch if isinstance(launch, cuda.CudaLaunch) else TritonLaunch)(launch, operator)
