@@ -81,7 +81,10 @@ def _edits_of(module):
             yield f"{name} = {other!r}", lambda m, name=name, other=other: setattr(m, name, other)
     for name, _ in module.named_parameters(recurse=False):
         yield f"no {name}", lambda m, name=name: setattr(m, name, None)
-        yield f"parametrized {name}", lambda m, n=name: parametrize.register_parametrization(m, n, nn.Sigmoid())
+        yield (
+            f"parametrized {name}",
+            lambda m, n=name: parametrize.register_parametrization(m, n, nn.Sigmoid()),
+        )
     for name, _ in module.named_children():
         yield f"wrapped {name}", partial(_wrap, name=name)
         yield f"{name} = Identity", lambda m, name=name: setattr(m, name, nn.Identity())
@@ -104,7 +107,10 @@ def edits(model):
     """Pairs of a label and a function that makes one change to `model`, or to a copy of it."""
     for path, module in model.named_modules():
         for label, change in _edits_of(module):
-            yield f"{path or 'root'}: {label}", lambda m, path=path, change=change: change(m.get_submodule(path))
+            yield (
+                f"{path or 'root'}: {label}",
+                lambda m, path=path, change=change: change(m.get_submodule(path)),
+            )
 
 
 def assert_close_results(got, expected, tolerance=1e-3):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
+    """An option under a heading of the help."""
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
 
 
@@ -34,9 +35,7 @@ Frames = Annotated[
 ]
 Size = Annotated[
     str | None,
-    typer.Option(
-        metavar="HxW", help="Or 'native'. Default: the run's size, and native for a bare checkpoint."
-    ),
+    typer.Option(metavar="HxW", help="Or 'native'. Default: the size that the model was trained at."),
 ]
 Device = Annotated[str, option("Machine", "auto, cpu, cuda or cuda:N.", "DEVICE", "--device")]
 Backend = Annotated[str, option("Machine", "auto, fused or reference.", "NAME", "--backend")]

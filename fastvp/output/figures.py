@@ -1,5 +1,6 @@
 """The papers' figures: frames beside targets with error maps, and MMVP's motion heat map."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
+from fastvp.models.base import PatchMotion
 from fastvp.output.pictures import Limits, spread, to_pictures
+from fastvp.runtime.files import naming
 
 FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 MOST_COLUMNS, MOST_HEAT_MAPS = 10, 4
@@ -17,6 +20,7 @@ PANEL_INCHES = 2.0
 
 
 def check_figure(option: str, path: Path) -> None:
+    """Require a suffix that a figure can be saved under."""
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"{option} must end in {', '.join(FORMATS)}; got {path}")
 
@@ -37,6 +41,13 @@ def _show(panel: Axes, picture: np.ndarray, title: str) -> None:
     panel.set_visible(True)
     panel.imshow(picture)
     panel.set_title(title, fontsize=9)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    content = io.BytesIO()  # on a full disk, Matplotlib's PDF writer fails with an AttributeError
+    figure.savefig(content, format=path.suffix[1:].lower(), dpi=figure.dpi)
+    with naming(path):
+        path.write_bytes(content.getbuffer())
 
 
 def draw_comparison(path: Path, observed: Tensor, predicted: Tensor, targets: Tensor, limits: Limits) -> None:
@@ -66,33 +77,22 @@ def draw_comparison(path: Path, observed: Tensor, predicted: Tensor, targets: Te
             panel.set_visible(True)
             image = panel.imshow(error, cmap="inferno", vmin=0, vmax=float(errors.max()) or 1)
         figure.colorbar(image, ax=list(grid[-1]), label="absolute error", aspect=10, pad=0.02)
-    figure.savefig(path, dpi=figure.dpi)
+    _save(figure, path)
 
 
-def draw_heat_map(
-    path: Path,
-    last: Tensor,
-    future: Tensor,
-    logits: Tensor,
-    patch: tuple[int, int],
-    side: int,
-    limits: Limits,
-) -> None:
-    """The last observed frame with a patch marked, and where that patch goes in the `future` frames.
-
-    `logits` (T', h, w) is the patch's row of each predicted matrix, `patch` its row and column on the grid,
-    and `side` its size in pixels.
-    """
+def draw_heat_map(path: Path, last: Tensor, future: Tensor, motion: PatchMotion, limits: Limits) -> None:
+    """The last observed frame (C, H, W) with a patch marked, and where it goes in the `future` (T', C, H, W)."""
+    logits, side, patch, (top, left) = motion
     if last.shape[0] != 3:
         last, future = last.mean(0, keepdim=True), future.mean(1, keepdim=True)
     steps = spread(min(len(future), len(logits)), MOST_HEAT_MAPS)
     picture = to_pictures(last[None], limits)[0]
     figure, (panels,) = _grid(1, 1 + len(steps), picture)
     _show(panels[0], picture, "last observed frame")
-    corner = (patch[1] * side - 0.5, patch[0] * side - 0.5)
+    corner = (patch[1] - 0.5, patch[0] - 0.5)
     panels[0].add_patch(Rectangle(corner, side, side, fill=False, edgecolor="red", linewidth=1.5))
     shares = logits[steps].flatten(1).float().softmax(1).view(-1, *logits.shape[1:]).numpy()
-    extent = (-0.5, logits.shape[2] * side - 0.5, logits.shape[1] * side - 0.5, -0.5)
+    extent = (left - 0.5, left + logits.shape[2] * side - 0.5, top + logits.shape[1] * side - 0.5, top - 0.5)
     for panel, step, frame, share in zip(
         panels[1:], steps, to_pictures(future[steps], limits), shares, strict=True
     ):
@@ -103,4 +103,4 @@ def draw_heat_map(
         )
         panel.set(**bounds)
     figure.colorbar(image, ax=list(panels), label="share", aspect=10, pad=0.02)
-    figure.savefig(path, dpi=figure.dpi)
+    _save(figure, path)

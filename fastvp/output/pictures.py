@@ -1,4 +1,4 @@
-"""Frames as 8-bit pictures."""
+"""Frames as pictures."""
 
 import numpy as np
 import torch
@@ -17,13 +17,17 @@ def limits_of(known: Tensor, is_field: bool) -> Limits:
     return low, high if high > low else low + 1
 
 
-def to_pictures(frames: Tensor, limits: Limits = UNIT) -> np.ndarray:
-    """RGB uint8 (T, H, W, 3) from floats (T, C, H, W). Unless there are three, channels go side by side."""
-    low, high = limits
-    frames = ((frames.detach().cpu().float() - low) * (255 / (high - low))).round().clamp(0, 255).byte()
+def to_pictures(frames: Tensor, limits: Limits = UNIT, deep: bool = False) -> np.ndarray:
+    """RGB (T, H, W, 3) from floats (T, C, H, W): uint8, or uint16 if `deep`.
+
+    Unless there are three channels, they go side by side.
+    """
+    (low, high), dtype = limits, torch.uint16 if deep else torch.uint8
+    white = torch.iinfo(dtype).max
+    frames = ((frames.detach().cpu().float() - low) * (white / (high - low))).round().clamp(0, white)
     if frames.shape[1] != 3:
         frames = torch.cat(frames.split(1, 1), -1).expand(-1, 3, -1, -1)
-    return frames.permute(0, 2, 3, 1).contiguous().numpy()
+    return frames.permute(0, 2, 3, 1).contiguous().to(dtype).numpy()
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -80,7 +80,9 @@ def test_any_edit_of_any_submodule_takes_effect(name):
         compared += 1
         try:
             with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(training):
-                assert_close_results((fused(*inputs), list(fused.buffers())), (expected, list(plain.buffers())))
+                assert_close_results(
+                    (fused(*inputs), list(fused.buffers())), (expected, list(plain.buffers()))
+                )
         except Exception as error:
             wrong.append(f"{label}, training={training}: {type(error).__name__}: {str(error)[:80]!r}")
     assert not wrong, "\n".join(wrong)
@@ -126,7 +128,13 @@ def test_the_rule(monkeypatch):
     prune.l1_unstructured(pruned, "weight", 0.5)
     parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
     subclassed.weight = nn.Parameter(subclassed.weight.detach().as_subclass(Marked))
-    others = [conv(padding_mode="circular"), conv(dilation=2), conv(groups=2), conv(stride=2), conv(padding=0)]
+    others = [
+        conv(padding_mode="circular"),
+        conv(dilation=2),
+        conv(groups=2),
+        conv(stride=2),
+        conv(padding=0),
+    ]
     for other in pruned, parametrized, subclassed, None, nn.Conv3d(2, 2, 3, padding=1), *others:
         assert not fusable_conv(other, (3, 3))
     with fastvp.backend("reference"):
