@@ -1,9 +1,9 @@
 // The depthwise stencil, for CUDA and the CPU alike.
 //
-// The unit of work is a strip: R outputs along one axis, a dilation apart, for one vector of channels. A row
-// of K taps then reads R + K - 1 inputs, each once, whatever the dilation. `Vec` is a SIMD register on the
-// CPU and a thread's one or two channels on the GPU. The two differ in where a strip's inputs come from, and
-// in how strips are dealt to threads.
+// Tile: a strip of R outputs along one axis, a dilation apart, each a `Vec` held in registers. A `Vec` is a
+// SIMD register on the CPU, and a thread's few channels on the GPU.
+// Loop: over the filter's rows of K taps along that axis. A row reads R + K - 1 inputs for R * K products.
+// Why: a depthwise filter has no sum over channels, so only reuse in registers keeps it from waiting on loads.
 #pragma once
 
 #if defined(__CUDACC_RTC__)
@@ -20,30 +20,48 @@ template <class T> STENCIL_INLINE constexpr T least(T a, T b) { return a < b ? a
 template <class T> STENCIL_INLINE constexpr T most(T a, T b) { return a < b ? b : a; }
 template <class T> STENCIL_INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// The taps first, first + step, ... before end.
 struct Span {
-  int first, end;
+  int first, end, step;
 };
 
-// One of T, H and W, with the filter's extent along it.
+// What the filter reads along one of T, H and W.
+//
+// The inputs lie `up` apart on a grid, with zeros between them, and the outputs lie `down` apart. A strided
+// convolution has `down` above 1 and a transposed one `up`; swapping the two gives the input's gradient.
+// At most one of `dilation`, `up` and `down` is above 1.
 struct Axis {
-  int size, taps, dilation;
+  int inputs, taps, dilation, up, down;
 
-  // The position that a tap reads for the output at `at`.
-  STENCIL_INLINE int source(int at, int tap) const { return at + (tap - taps / 2) * dilation; }
-  STENCIL_INLINE bool holds(int at) const { return unsigned(at) < unsigned(size); }
-  // How many of at, at + dilation, ... lie before the end.
-  STENCIL_INLINE int remaining(int at) const { return ceil_div(size - at, dilation); }
-  // The taps that do not read padding, for the output at `at`.
+  // The place on the grid under a tap, for the output `at`.
+  STENCIL_INLINE int place(int at, int tap) const { return at * down + (tap - taps / 2) * dilation; }
+  // Whether that place is an input's or the padding's, and not a zero between two of them.
+  STENCIL_INLINE bool aligned(int at, int tap) const { return place(at, tap) % up == 0; }
+  // The input under an aligned tap. It is out of range in the padding.
+  STENCIL_INLINE int source(int at, int tap) const { return place(at, tap) / up; }
+  STENCIL_INLINE bool holds(int input) const { return unsigned(input) < unsigned(inputs); }
+  STENCIL_INLINE bool reads(int at, int tap) const { return aligned(at, tap) && holds(source(at, tap)); }
+
+  // The taps that read an input, for the output `at`.
   STENCIL_INLINE Span inside(int at) const {
-    return {most(0, taps / 2 - at / dilation), least(taps, taps / 2 + remaining(at))};
+    const int first = most(0, taps / 2 - at * down / dilation);
+    const int end = least(taps, taps / 2 + ceil_div((inputs - 1) * up + 1 - at * down, dilation));
+    return {first + (up - place(at, first) % up) % up, end, up};
   }
+};
 
-  // Positions a dilation apart form a phase, and each phase is cut into strips of `length`.
-  STENCIL_INLINE int pieces(int length) const { return ceil_div(remaining(0), length); }
-  STENCIL_INLINE int strips(int length) const { return least(dilation, size) * pieces(length); }
-  // A strip's first position. That of a short phase's last strip may lie past the end.
+// The outputs along one axis, cut into strips. Those a `spacing` apart form a phase, which is cut on its own.
+struct Outputs {
+  int size, spacing;
+
+  STENCIL_INLINE bool holds(int at) const { return at < size; }
+  // How many of at, at + spacing, ... lie before the end.
+  STENCIL_INLINE int remaining(int at) const { return ceil_div(size - at, spacing); }
+  STENCIL_INLINE int strips_per_phase(int length) const { return ceil_div(remaining(0), length); }
+  STENCIL_INLINE int strips(int length) const { return least(spacing, size) * strips_per_phase(length); }
+  // A strip's first output. That of a short phase's last strip may lie past the end.
   STENCIL_INLINE int start(int strip, int length) const {
-    return strip / pieces(length) + strip % pieces(length) * length * dilation;
+    return strip / strips_per_phase(length) + strip % strips_per_phase(length) * length * spacing;
   }
 };
 
@@ -60,11 +78,10 @@ template <int K, int R, bool HALO, class Line, class Meet> STENCIL_INLINE void s
   }
 }
 
-// Calls `row(i, j, k)` for each row of K taps that starts at tap (i, j, k). K divides `taps`.
-template <int K, class Row> STENCIL_INLINE void for_rows(Span a, Span b, int taps, Row row) {
-  for (int i = a.first; i < a.end; ++i)
-    for (int j = b.first; j < b.end; ++j)
-      for (int k = 0; k < taps; k += K) row(i, j, k);
+// Calls `body(i, j)` for each pair of taps on the two axes across the strip.
+template <class Body> STENCIL_INLINE void for_taps(Span a, Span b, Body body) {
+  for (int i = a.first; i < a.end; i += a.step)
+    for (int j = b.first; j < b.end; j += b.step) body(i, j);
 }
 
 // Adds a row of taps to a strip's outputs. With the filter reversed, this is the input's gradient too.

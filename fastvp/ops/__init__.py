@@ -6,6 +6,8 @@ from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 from fastvp.ops.conv3x3.norm_conv import norm_conv
 from fastvp.ops.core.dispatch import record
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.ops.depthwise.dwconv3d import dwconv3d
+from fastvp.ops.depthwise.dwconv_transpose import dwconv_transpose2d, dwconv_transpose3d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 from fastvp.ops.linear.mlp import mlp
 from fastvp.ops.motion.motion_matrices import motion_matrices
@@ -18,6 +20,9 @@ __all__ = [
     "compose",
     "dense_block",
     "dwconv2d",
+    "dwconv3d",
+    "dwconv_transpose2d",
+    "dwconv_transpose3d",
     "group_norm_silu",
     "inception_dwconv3d",
     "mlp",

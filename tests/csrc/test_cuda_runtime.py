@@ -20,48 +20,67 @@ EMPTY = cuda.Kernel("empty", "depthwise/stencil.h", 'extern "C" __global__ void 
 #: (T, H, W, channels) of the widest mixers of each SIAM preset.
 SIAM = {
     "mnist": (10, 16, 16, 256),
-    "taxibj": (4, 16, 16, 64),
     "weather": (12, 16, 32, 32),
     "human": (4, 64, 64, 512),
 }
 
 
-def planned(x, filters, dilation):
+def planned(x, filters, steps=groups.Steps(), tiles=depthwise_cuda.Tiles()):  # noqa: B008
     """The distinct kernels of a forward and a backward pass."""
     layout, parameters, found = groups.layout(x.shape[1], filters), torch.empty(1, device="meta"), set()
+    y = groups.empty_in_order_of(x, x[..., :: steps.down[1], :: steps.down[2]].shape)
     with intercept(lambda launch: found.add(launch.kernel)):
-        depthwise_cuda.Tiles().forward(x, x, parameters, layout, dilation)
-        depthwise_cuda.Tiles().backward(x, x, x, parameters, parameters, layout, dilation)
+        tiles.forward(x, y, parameters, layout, steps)
+        tiles.backward(y, x, x, parameters, parameters, layout, steps)
     return found
 
 
-def assert_fits(kernels, arch=86):
-    assert len(kernels) == 2  # the input's gradient reuses the forward kernel
+def siam_kernels(batch, frames, height, width, channels, tiles=depthwise_cuda.Tiles()):  # noqa: B008
+    x = torch.empty(batch, height, width, frames, channels, dtype=torch.bfloat16, device="meta")
+    inception = tuple(n for k in INCEPTION_KERNELS for n in (channels // 8, *k, 1))
+    layers = (inception, 1), ((channels, 1, 5, 5, 1), 1), ((channels, 1, 7, 7, 1), 3)
+    return [planned(x.permute(0, 4, 3, 1, 2), filters, groups.Steps(d), tiles) for filters, d in layers]
+
+
+def assert_fits(kernels, arch=86, count=2):
+    assert len(kernels) == count  # at stride 1 the input's gradient reuses the forward kernel
     for kernel in kernels:
         registers, spills, shared = cuda.resources(kernel, arch)
         assert registers > 0 and spills == 0 and 0 < shared <= 48 * 1024, kernel.source
 
 
-@pytest.mark.parametrize("preset", SIAM)
-def test_siam_compiles_without_spills(preset):
-    x = torch.empty(16, *SIAM[preset], dtype=torch.bfloat16, device="meta").permute(0, 4, 1, 2, 3)
-    channels = x.shape[1]
-    assert_fits(planned(x, tuple(n for k in INCEPTION_KERNELS for n in (channels // 8, *k, 1)), 1))
-    assert_fits(planned(x, (channels, 1, 5, 5, 1), 1))
-    assert_fits(planned(x, (channels, 1, 7, 7, 1), 3))
+@pytest.mark.parametrize(
+    ("preset", "candidate"), [("mnist", 0), ("weather", 0), ("human", 0), ("human", 1), ("mnist", 2)]
+)
+def test_siam_compiles_without_spills(preset, candidate):
+    for kernels in siam_kernels(16, *SIAM[preset], depthwise_cuda.candidates(86)[candidate]):
+        assert_fits(kernels)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_new_frame_size_or_batch_compiles_nothing(staged):
+    sizes = (16, 64, 64), (1, 2, 2), (3, 135, 240), (2, 37, 5)
+    first, *others = (siam_kernels(b, 4, h, w, 512, depthwise_cuda.Tiles(staged)) for b, h, w in sizes)
+    assert others == [first] * 3
+    for layout in torch.contiguous_format, torch.channels_last:
+        images = (torch.empty(b, 96, h + 2, w + 2, device="meta", memory_format=layout) for b, h, w in sizes)
+        first, *others = (planned(x, (96, 1, 5, 5, 1), groups.Steps(down=(1, 2, 2))) for x in images)
+        assert others == [first] * 3
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layout", "size", "arch"),
+    ("dtype", "layout", "size", "stride", "arch"),
     [
-        (torch.float16, torch.contiguous_format, 7, 75),
-        (torch.bfloat16, torch.channels_last, 3, 75),
-        (torch.float32, torch.channels_last, 63, 90),
+        (torch.float16, torch.contiguous_format, 7, 1, 75),
+        (torch.bfloat16, torch.channels_last, 3, 1, 75),
+        (torch.float32, torch.channels_last, 63, 1, 90),
+        (torch.bfloat16, torch.channels_last, 5, 2, 90),
     ],
 )
-def test_images_compile_without_spills(dtype, layout, size, arch):
+def test_images_compile_without_spills(dtype, layout, size, stride, arch):
     x = torch.empty(32, 96, 56, 56, dtype=dtype, device="meta", memory_format=layout)
-    assert_fits(planned(x, (96, 1, size, size, 1), 1), arch)
+    kernels = planned(x, (96, 1, size, size, 1), groups.Steps(down=(1, stride, stride)))
+    assert_fits(kernels, arch, 2 if stride == 1 else 3)
 
 
 def test_machine_code_is_cached_by_source_and_architecture(tmp_path, monkeypatch):

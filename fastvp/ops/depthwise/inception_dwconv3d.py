@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fastvp.csrc.depthwise.groups import Steps
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.depthwise import reference
-from fastvp.ops.depthwise.stencil import STENCIL, Biases, check_filter, run_stencil
+from fastvp.ops.depthwise.arguments import check_filter
+from fastvp.ops.depthwise.stencil import STENCIL, Biases, convolve
 
 INCEPTION = Op("inception_dwconv3d", STENCIL, least=2**9)
 
@@ -15,8 +17,20 @@ INCEPTION = Op("inception_dwconv3d", STENCIL, least=2**9)
 def inception_dwconv3d(x: Tensor, weights: Sequence[Tensor], biases: Biases | None = None) -> Tensor:
     """Depthwise 3D convolutions with "same" padding over groups of channels, concatenated.
 
-    `x` is (B, C, T, H, W), with any strides. Weight k is (g_k, 1, kt, kh, kw) with odd sizes, and bias k is
-    (g_k,) or None. The groups cover the last channels in order, and the leading channels pass through.
+    The groups cover the last channels in order, and the leading channels pass through.
+
+    Args:
+        x: (B, C, T, H, W), with any strides.
+        weights: One (g, 1, kt, kh, kw) for each group of g channels, with odd sizes.
+        biases: One (g,) or None for each group, or None for no biases.
+
+    Returns:
+        (B, C, T, H, W), in the same order in memory as `x`.
+
+    Example:
+        >>> weights = [torch.randn(2, 1, 3, 3, 3), torch.randn(4, 1, 1, 1, 11)]
+        >>> fastvp.ops.inception_dwconv3d(torch.randn(2, 16, 4, 8, 8), weights).shape
+        torch.Size([2, 16, 4, 8, 8])
     """
     check_tensor("x", x, "BCTHW")
     if isinstance(weights, Tensor) or isinstance(biases, Tensor):
@@ -31,7 +45,4 @@ def inception_dwconv3d(x: Tensor, weights: Sequence[Tensor], biases: Biases | No
     covered = sum(weight.shape[0] for weight in weights)
     if covered > x.shape[1]:
         raise ValueError(f"weights cover {covered} channels, and x has only {x.shape[1]}")
-    backend = INCEPTION.choose(x, weights, biases, 1)
-    if backend == "reference":
-        return reference.inception_dwconv3d(x, weights, biases)
-    return run_stencil(x, weights, biases, 1, backend)
+    return convolve(INCEPTION, reference.inception_dwconv3d, x, weights, biases, Steps())

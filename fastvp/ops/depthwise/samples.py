@@ -1,32 +1,36 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
+from functools import partial
+
 import torch
 
 from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.ops.depthwise.dwconv3d import dwconv3d
+from fastvp.ops.depthwise.dwconv_transpose import dwconv_transpose2d, dwconv_transpose3d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 
 
-def _dwconv2d_arguments(
+def _arguments(
     batch: int = 2,
     channels: int = 19,
     size: tuple[int, ...] = (7, 9),
-    kernel: tuple[int, int] = (3, 5),
-    dilation: int = 1,
+    kernel: tuple[int, ...] = (3, 5),
     bias: bool = True,
+    **settings: object,
 ) -> Arguments:
     return dict(
         x=torch.randn(batch, channels, *size),
         weight=torch.randn(channels, 1, *kernel),
         bias=torch.randn(channels) if bias else None,
-        dilation=dilation,
+        **settings,
     )
 
 
 DWCONV2D = Sample(
     op="dwconv2d",
     call=dwconv2d,
-    arguments=_dwconv2d_arguments,
+    arguments=_arguments,
     variants={
         "one": dict(batch=1, channels=1, size=(1, 1)),
         "short": dict(size=(2, 3), kernel=(7, 7)),
@@ -35,6 +39,9 @@ DWCONV2D = Sample(
         "long": dict(batch=1, channels=70, size=(70, 37), kernel=(1, 11), bias=False),
         "wide filter": dict(channels=3, size=(9, 20), kernel=(13, 21)),
         "frames": dict(size=(3, 5, 6), dilation=2),
+        "strided": dict(size=(8, 9), stride=2),
+        "strided frames": dict(size=(2, 7, 10), stride=(1, 3)),
+        "strided and dilated": dict(stride=2, dilation=2),
         "empty": dict(batch=0),
     },
     many=dict(batch=65_537, channels=1, size=(1, 2), kernel=(1, 3)),
@@ -44,7 +51,54 @@ DWCONV2D = Sample(
 )
 
 
-def _inception_dwconv3d_arguments(
+DWCONV3D = Sample(
+    op="dwconv3d",
+    call=dwconv3d,
+    arguments=partial(_arguments, size=(5, 7, 9), kernel=(3, 5, 3), stride=2),
+    variants={
+        "one": dict(batch=1, channels=1, size=(1, 1, 1)),
+        "stride 1": dict(stride=1, bias=False),
+        "even sizes": dict(size=(4, 6, 10), kernel=(5, 5, 5), stride=(1, 2, 2)),
+        "stride past the filter": dict(kernel=(1, 3, 1), stride=(2, 4, 3)),
+        "empty": dict(batch=0),
+    },
+    many=dict(batch=65_537, channels=1, size=(3, 1, 1), kernel=(3, 1, 1)),
+    parameters=("weight", "bias"),
+    typical=dict(batch=1, channels=32, size=(8, 8, 8), kernel=(5, 5, 5)),
+)
+
+DWCONV_TRANSPOSE2D = Sample(
+    op="dwconv_transpose2d",
+    call=dwconv_transpose2d,
+    arguments=partial(_arguments, stride=2),
+    variants={
+        "one": dict(batch=1, channels=1, size=(1, 1)),
+        "stride 1": dict(stride=1),
+        "padded": dict(stride=(3, 2), output_padding=(2, 1), bias=False),
+        "stride past the filter": dict(kernel=(1, 3), stride=4, output_padding=3),
+        "empty": dict(batch=0),
+    },
+    many=dict(batch=65_537, channels=1, size=(1, 2), kernel=(1, 3)),
+    parameters=("weight", "bias"),
+    typical=dict(channels=32, size=(8, 8), kernel=(5, 5)),
+)
+
+DWCONV_TRANSPOSE3D = Sample(
+    op="dwconv_transpose3d",
+    call=dwconv_transpose3d,
+    arguments=partial(_arguments, size=(3, 5, 7), kernel=(3, 5, 3), stride=2),
+    variants={
+        "one": dict(batch=1, channels=1, size=(1, 1, 1)),
+        "padded": dict(kernel=(5, 5, 5), stride=(1, 2, 2), output_padding=(0, 1, 1)),
+        "empty": dict(batch=0),
+    },
+    many=dict(batch=65_537, channels=1, size=(2, 1, 1), kernel=(3, 1, 1)),
+    parameters=("weight", "bias"),
+    typical=dict(batch=1, channels=32, size=(4, 4, 4), kernel=(5, 5, 5)),
+)
+
+
+def _inception_arguments(
     batch: int = 2,
     kept: int = 5,
     groups: tuple[int, ...] = (3, 2, 17, 4),
@@ -62,7 +116,7 @@ def _inception_dwconv3d_arguments(
 INCEPTION_DWCONV3D = Sample(
     op="inception_dwconv3d",
     call=inception_dwconv3d,
-    arguments=_inception_dwconv3d_arguments,
+    arguments=_inception_arguments,
     variants={
         "one": dict(batch=1, kept=1, groups=(1, 1, 1, 1), size=(1, 1, 1)),
         "long": dict(batch=1, groups=(2, 2, 2, 2), size=(35, 13, 18), bias=False),
@@ -77,4 +131,4 @@ INCEPTION_DWCONV3D = Sample(
 )
 
 
-SAMPLES = [DWCONV2D, INCEPTION_DWCONV3D]
+SAMPLES = [DWCONV2D, DWCONV3D, DWCONV_TRANSPOSE2D, DWCONV_TRANSPOSE3D, INCEPTION_DWCONV3D]

@@ -1,23 +1,25 @@
-"""Depthwise convolutions, on the stencil in csrc/."""
+"""The operators behind every depthwise op: the stencil in csrc/depthwise, forward and backward."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fastvp.csrc.depthwise import cpu_bindings, cuda_bindings, groups
-from fastvp.csrc.depthwise.groups import Group
+from fastvp.csrc.depthwise import cpu_bindings, cuda_bindings, cuda_plan
+from fastvp.csrc.depthwise.groups import Group, Steps, empty_in_order_of, layout
 from fastvp.csrc.runtime import cpu
 from fastvp.ops.core.backends import Backends, CppBackend, CudaBackend
-from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
+from fastvp.ops.core.checks import compute_dtype
+from fastvp.ops.core.dispatch import Op, state
 from fastvp.ops.core.registration import operator
 from fastvp.ops.depthwise import torch_path
 
 Biases = Sequence[Tensor | None]
 
 #: The stencil counts the positions along an axis, and a GPU's strips, in 32 bits.
-MAX_SPAN, MAX_CUDA_POSITIONS = 2**26, 2**28
+MAX_SPAN, MAX_STRIDE, MAX_CUDA_POSITIONS = 2**26, 2**10, 2**28
 #: A GPU block keeps its filters in shared memory.
 MAX_CUDA_TAPS = 4096
 
@@ -26,7 +28,7 @@ class StencilPath(Protocol):
     """The stencil over (B, C, T, H, W) or (B, C, H, W), with its filters in one float32 vector."""
 
     def forward(
-        self, x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], dilation: int
+        self, x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], steps: Steps
     ) -> None:
         """Fill `y`."""
 
@@ -38,24 +40,29 @@ class StencilPath(Protocol):
         parameters: Tensor,
         grad_parameters: Tensor | None,
         groups: tuple[Group, ...],
-        dilation: int,
+        steps: Steps,
     ) -> None:
-        """Fill the gradients that are not None."""
+        """Fill the gradients that are not None. `steps` are the forward pass's."""
 
 
-def _limits(x: Tensor, weights: Sequence[Tensor], biases: Biases, dilation: int) -> str | None:
-    spans = [dilation * size for weight in weights for size in weight.shape[2:]]
-    if any(span > MAX_SPAN for span in [*x.shape[1:], *spans]):
+def _limits(x: Tensor, weights: Sequence[Tensor], biases: Biases, steps: Steps) -> str | None:
+    spans = [steps.dilation * size for weight in weights for size in weight.shape[2:]]
+    spans += [x.shape[1], *(size * max(steps.up) for size in x.shape[2:])]
+    if any(span > MAX_SPAN for span in spans):
         return f"the stencil takes axes and dilated filters of up to {MAX_SPAN:,} positions"
+    if max(*steps.up, *steps.down) > MAX_STRIDE:
+        return f"the stencil takes strides of up to {MAX_STRIDE:,}"
     return None
 
 
-def _cuda_limits(x: Tensor, weights: Sequence[Tensor], biases: Biases, dilation: int) -> str | None:
-    if x.numel() > MAX_CUDA_POSITIONS * x.shape[1]:
+def _cuda_limits(x: Tensor, weights: Sequence[Tensor], biases: Biases, steps: Steps) -> str | None:
+    if x.numel() * math.prod(steps.up) > MAX_CUDA_POSITIONS * x.shape[1]:
         return f"the CUDA stencil takes up to {MAX_CUDA_POSITIONS:,} positions a channel"
     if any(weight.numel() > MAX_CUDA_TAPS * weight.shape[0] for weight in weights):
         return f"the CUDA stencil takes filters of up to {MAX_CUDA_TAPS:,} taps"
-    return _limits(x, weights, biases, dilation)
+    if steps.strided and any(size > cuda_plan.ROW_TAPS for size in weights[0].shape[2:]):
+        return f"the CUDA stencil takes strided filters of up to {cuda_plan.ROW_TAPS} taps an axis"
+    return _limits(x, weights, biases, steps)
 
 
 STENCIL = Backends[StencilPath](
@@ -65,25 +72,45 @@ STENCIL = Backends[StencilPath](
 )
 
 
-def _flops(x: torch.Size, filters: Sequence[int]) -> int:
-    """Of the forward pass, and of each of the two gradients."""
-    taps = sum(group.channels * group.taps for group in groups.layout(x[1], tuple(filters)))
-    return 2 * taps * x.numel() // max(x[1], 1)
+def _output_shape(x: Sequence[int], steps: Steps, output_padding: Sequence[int] = (0, 0, 0)) -> list[int]:
+    axes = list(zip(steps.up, steps.down, output_padding, strict=True))[2 - len(x) :]
+    sizes = [((n - 1) * up + extra) // down + 1 for n, (up, down, extra) in zip(x[2:], axes, strict=True)]
+    return [*x[:2], *(torch.sym_max(size, 0) for size in sizes)]
 
 
-@operator("depthwise", STENCIL, lambda x, parameters, filters, *_: _flops(x, filters))
+def _flops(x: Sequence[int], filters: Sequence[int], steps: Sequence[int]) -> int:
+    """Of the forward pass, and of each of the two gradients: a filter for each pixel of the smaller tensor."""
+    batch, channels, *extent = _output_shape(x, Steps(down=Steps.from_flat(steps).down))
+    taps = sum(group.channels * group.taps for group in layout(channels, tuple(filters)))
+    return 2 * taps * batch * math.prod(extent)
+
+
+def _empty_output(x: Tensor, steps: Steps, output_padding: Sequence[int]) -> Tensor:
+    return empty_in_order_of(x, _output_shape(x.shape, steps, output_padding) if steps.strided else x.shape)
+
+
+@operator("depthwise", STENCIL, lambda x, parameters, filters, steps, *_: _flops(x, filters, steps))
 def _depthwise(
-    x: Tensor, parameters: Tensor, filters: Sequence[int], dilation: int, path: StencilPath
+    x: Tensor,
+    parameters: Tensor,
+    filters: Sequence[int],
+    steps: Sequence[int],
+    output_padding: Sequence[int],
+    path: StencilPath,
 ) -> Tensor:
-    y = cpu.empty_like(x)
+    """`filters` is as `groups.layout` takes it, and `steps` is `Steps.flat()`."""
+    moves = Steps.from_flat(steps)
+    y = cpu.advise(_empty_output(x, moves, output_padding))
     if x.numel():
-        path.forward(x, y, parameters.contiguous(), groups.layout(x.shape[1], tuple(filters)), dilation)
+        path.forward(x, y, parameters.contiguous(), layout(x.shape[1], tuple(filters)), moves)
     return y
 
 
 @_depthwise.register_fake
-def _(x: Tensor, parameters: Tensor, filters: Sequence[int], dilation: int, backend: str) -> Tensor:
-    return torch.empty_like(x)
+def _(
+    x: Tensor, parameters: Tensor, filters: Any, steps: Sequence[int], output_padding: Sequence[int], _: str
+) -> Tensor:
+    return _empty_output(x, Steps.from_flat(steps), output_padding)
 
 
 def _empty_gradients(
@@ -94,13 +121,17 @@ def _empty_gradients(
     return grad_x, parameters.new_empty(parameters.shape[0] if for_parameters else 0)
 
 
-@operator("depthwise_backward", STENCIL, lambda _, x, __, filters, *rest: sum(rest[1:3]) * _flops(x, filters))
+def _backward_flops(grad: Any, x: Any, parameters: Any, filters: Any, steps: Any, *wanted: Any) -> int:
+    return sum(wanted[:2]) * _flops(x, filters, steps)
+
+
+@operator("depthwise_backward", STENCIL, _backward_flops)
 def _depthwise_backward(
     grad: Tensor,
     x: Tensor,
     parameters: Tensor,
     filters: Sequence[int],
-    dilation: int,
+    steps: Sequence[int],
     for_x: bool,
     for_parameters: bool,
     path: StencilPath,
@@ -114,8 +145,8 @@ def _depthwise_backward(
         cpu.advise(grad_x) if for_x else None,
         parameters.contiguous(),
         grad_parameters if grad_parameters.numel() else None,
-        groups.layout(x.shape[1], tuple(filters)),
-        dilation,
+        layout(x.shape[1], tuple(filters)),
+        Steps.from_flat(steps),
     )
     return grad_x, grad_parameters
 
@@ -125,48 +156,80 @@ def _(
     grad: Tensor,
     x: Tensor,
     parameters: Tensor,
-    filters: Sequence[int],
-    dilation: int,
+    filters: Any,
+    steps: Any,
     for_x: bool,
     for_parameters: bool,
-    backend: str,
+    _: str,
 ) -> tuple[Tensor, Tensor]:
     return _empty_gradients(x, parameters, for_x, for_parameters)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    *ctx.settings, ctx.backend = inputs[2:]
+    x, parameters, ctx.filters, ctx.steps, _, ctx.backend = inputs
+    ctx.save_for_backward(x, parameters)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     for_x, for_parameters = ctx.needs_input_grad[:2]
     grad_x, grad_parameters = _depthwise_backward(
-        grad, *ctx.saved_tensors, *ctx.settings, for_x, for_parameters, ctx.backend
+        grad, *ctx.saved_tensors, ctx.filters, ctx.steps, for_x, for_parameters, ctx.backend
     )
-    return grad_x if for_x else None, grad_parameters if for_parameters else None, None, None, None
+    return grad_x if for_x else None, grad_parameters if for_parameters else None, None, None, None, None
 
 
 _depthwise.register_autograd(_backward, setup_context=_save)
 
+#: An op's reference, as a function of `x` and the lists of weights and biases.
+Reference = Callable[[Tensor, Sequence[Tensor], Biases], Tensor]
 
-def run_stencil(x: Tensor, weights: Sequence[Tensor], biases: Biases, dilation: int, backend: str) -> Tensor:
-    """Run the stencil on one float32 vector of all the parameters, which autograd splits again."""
+
+def _run_reference(reference: Reference, x: Tensor, weights: Sequence[Tensor], biases: Biases) -> Tensor:
+    """PyTorch's 16-bit convolutions on the CPU have wrong gradients at some shapes, so those run in float32.
+
+    `backend("reference")` stays PyTorch as it is, since that is what the other backends are measured against.
+    """
+    dtype = compute_dtype(x)
+    if not (x.is_cpu and dtype.itemsize == 2 and torch.is_grad_enabled()) or state.backend == "reference":
+        return reference(x, weights, biases)
+    with torch.autocast("cpu", enabled=False):
+        wide = [weight.float() for weight in weights], [b if b is None else b.float() for b in biases]
+        return reference(x.float(), *wide).to(dtype)
+
+
+def convolve(
+    op: Op,
+    reference: Reference,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Biases,
+    steps: Steps,
+    output_padding: Sequence[int] = (0, 0, 0),
+) -> Tensor:
+    """Run a checked call of `op` on the backend that it chooses."""
+    backend = op.choose(x, weights, biases, steps)
+    if backend == "reference":
+        return _run_reference(reference, x, weights, biases)
+    if steps.strided and steps.dilation > 1:  # rare, so the stencil has no form of its own for it
+        y = _run_stencil(x, weights, biases, Steps(steps.dilation), output_padding, backend)
+        return y[..., :: steps.down[1], :: steps.down[2]].clone()
+    return _run_stencil(x, weights, biases, steps, output_padding, backend)
+
+
+def _run_stencil(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Biases,
+    steps: Steps,
+    output_padding: Sequence[int],
+    backend: str,
+) -> Tensor:
+    """The stencil takes one float32 vector of all the parameters, which autograd splits again."""
     parts, filters = [], []
     for weight, bias in zip(weights, biases, strict=True):
         parts += [weight.flatten().float()] if bias is None else [weight.flatten().float(), bias.float()]
         filters += [weight.shape[0], *weight.shape[-3:], int(bias is not None)]  # a 2D weight has one frame
     parameters = torch.cat(parts) if parts else x.new_empty(0, dtype=torch.float32)
-    return _depthwise(x.to(compute_dtype(x)), parameters, filters, dilation, backend)
-
-
-def check_filter(
-    names: tuple[str, str], weight: Tensor, bias: Tensor | None, shape: Sequence[int | str], x: Tensor
-) -> None:
-    check_tensor(names[0], weight, shape, like=x)
-    check_dtype(names[0], weight, x)
-    if any(size % 2 == 0 for size in weight.shape[2:]):
-        raise ValueError(f"{names[0]} must have odd kernel sizes; got {tuple(weight.shape[2:])}")
-    if bias is not None:
-        check_tensor(names[1], bias, (weight.shape[0],), like=x)
-        check_dtype(names[1], bias, x)
+    return _depthwise(
+        x.to(compute_dtype(x)), parameters, filters, steps.flat(), list(output_padding), backend
+    )

@@ -1,9 +1,11 @@
 """The stencil on PyTorch's convolutions. The CUDA kernels are checked against it, and fall back to it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fastvp.csrc.depthwise.groups import Group
+from fastvp.csrc.depthwise.groups import Group, Steps
 
 
 def _channels(x: Tensor, group: Group) -> Tensor:
@@ -16,21 +18,29 @@ def _filters(parameters: Tensor, group: Group, x: Tensor) -> Tensor:
     return parameters.narrow(0, group.weight, group.channels * group.taps).view(-1, 1, *size)
 
 
-def _settings(weight: Tensor, dilation: int) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+def _oriented(weight: Tensor, steps: Steps) -> Tensor:
+    """The stencil holds a transposed convolution's filter reversed."""
+    return weight.flip(list(range(2, weight.dim()))) if max(steps.up) > 1 else weight
+
+
+def _settings(weight: Tensor, steps: Steps, x: Tensor, y: Tensor) -> tuple[Any, ...]:
     """What follows the tensors in ATen's `convolution` and `convolution_backward`."""
-    dims = weight.dim() - 2
-    padding = [dilation * (size // 2) for size in weight.shape[2:]]
-    return [1] * dims, padding, [dilation] * dims, False, [0] * dims, len(weight)
+    dims, transposed = weight.dim() - 2, max(steps.up) > 1
+    padding = [steps.dilation * (size // 2) for size in weight.shape[2:]]
+    stride = (steps.up if transposed else steps.down)[-dims:]
+    extents = zip(x.shape[2:], y.shape[2:], stride, strict=True)
+    output_padding = [after - 1 - (before - 1) * step if transposed else 0 for before, after, step in extents]
+    return stride, padding, [steps.dilation] * dims, transposed, output_padding, len(weight)
 
 
-def forward(x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], dilation: int) -> None:
+def forward(x: Tensor, y: Tensor, parameters: Tensor, groups: tuple[Group, ...], steps: Steps) -> None:
     parameters = parameters.to(x.dtype)
     for group in groups:
         part = _channels(x, group)
         if group.taps:
-            weight = _filters(parameters, group, x)
+            weight = _oriented(_filters(parameters, group, x), steps)
             bias = parameters.narrow(0, group.bias, group.channels) if group.bias >= 0 else None
-            part = torch.convolution(part, weight, bias, *_settings(weight, dilation))
+            part = torch.convolution(part, weight, bias, *_settings(weight, steps, x, y))
         _channels(y, group).copy_(part)
 
 
@@ -41,19 +51,24 @@ def backward(
     parameters: Tensor,
     grad_parameters: Tensor | None,
     groups: tuple[Group, ...],
-    dilation: int,
+    steps: Steps,
 ) -> None:
     parameters = parameters.to(x.dtype)
     for group in groups:
         part = _channels(grad, group)
         if group.taps:
-            weight, trains = _filters(parameters, group, x), grad_parameters is not None
+            weight, trains = _oriented(_filters(parameters, group, x), steps), grad_parameters is not None
             wanted = [grad_x is not None, trains, trains and group.bias >= 0]
             part, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-                part, _channels(x, group), weight, [group.channels], *_settings(weight, dilation), wanted
+                part,
+                _channels(x, group),
+                weight,
+                [group.channels],
+                *_settings(weight, steps, x, grad),
+                wanted,
             )
             if grad_parameters is not None:
-                _filters(grad_parameters, group, x).copy_(grad_weight)
+                _filters(grad_parameters, group, x).copy_(_oriented(grad_weight, steps))
                 if group.bias >= 0:
                     grad_parameters.narrow(0, group.bias, group.channels).copy_(grad_bias)
         if grad_x is not None:

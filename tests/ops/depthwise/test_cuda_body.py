@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from fastvp.csrc.depthwise import cuda_bindings as depthwise_cuda
-from fastvp.csrc.depthwise import groups
+from fastvp.csrc.depthwise import cuda_plan, groups
 from fastvp.csrc.runtime import cuda, toolchain
 from fastvp.runtime.launches import intercept
 from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, Problem, inception
@@ -41,7 +42,7 @@ def launches(gxx, tmp_path, capfd):
 
     with intercept(run):
         yield seen
-    depthwise_cuda._plan.cache_clear()
+    cuda_plan.plan.cache_clear()
     assert "runtime error" not in capfd.readouterr().err
 
 
@@ -50,6 +51,14 @@ SMALL = {
     "planar": Problem((3, 5, 1, 9, 11), ((5, (1, 7, 5)),), dilation=2, order=PLANAR, dtype=BF16, margin=1),
     "one": Problem((1, 2, 1, 1, 1), ((2, (1, 3, 3)),), dilation=5, bias=False),
     "long filter": Problem((1, 70, 1, 6, 23), ((70, (1, 5, 21)),), grad_order=PLANAR, margin=2),
+    "strided": Problem((2, 6, 5, 6, 19), ((6, (3, 3, 5)),), margin=2, stride=(2, 3, 2), dtype=BF16),
+    "transposed": Problem(
+        (1, 3, 3, 9, 4), ((3, (1, 5, 3)),), order=PLANAR, margin=1, stride=(2, 2, 2), output_padding=(1, 0, 1)
+    ),
+}
+STAGED = {
+    "dilated": Problem((2, 40, 1, 29, 50), ((40, (1, 7, 7)),), dilation=3, dtype=BF16, margin=8),
+    "inception": Problem((1, 44, 3, 9, 18), ((36, (3, 3, 3)), (4, (1, 1, 11))), dtype=BF16, margin=2),
 }
 #: The plans of the presets' sizes, on fewer elements.
 LARGE = {
@@ -66,11 +75,18 @@ def test_small_plans(name, launches):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_large_plans(name, launches, monkeypatch):
-    monkeypatch.setattr(depthwise_cuda, "_LARGE", 1)
-    monkeypatch.setattr(depthwise_cuda, "_FEW_BLOCKS", 6)  # so that a thread takes several strips
-    LARGE[name].check(depthwise_cuda.Tiles())
+def test_fitted_plans(name, launches, monkeypatch):
+    monkeypatch.setattr(cuda_plan, "_LARGE", 1)
+    monkeypatch.setattr(cuda_plan, "_FEW_BLOCKS", 6)  # so that a thread takes several strips
+    LARGE[name].check(depthwise_cuda.Tiles(fitted=True))
     assert all("STRIDE = 0" not in launch.kernel.source for launch in launches)
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_staged_plans(name, launches, monkeypatch):
+    monkeypatch.setattr(cuda_plan, "_FEW_BLOCKS", 6)  # so that a block takes several boxes
+    STAGED[name].check(depthwise_cuda.Tiles(staged=True))
+    assert all(re.search("TILE_B = [1-9]", launch.kernel.source) for launch in launches)
 
 
 def test_offsets_past_32_bits(launches):
@@ -80,5 +96,5 @@ def test_offsets_past_32_bits(launches):
     x.copy_(torch.arange(12.0).view(x.shape))
     y = torch.empty_like(x)
     shift = torch.tensor([0.0, 0, 1] * 2)
-    depthwise_cuda.Tiles().forward(x, y, shift, groups.layout(2, (2, 1, 1, 3, 0)), 1)
+    depthwise_cuda.Tiles().forward(x, y, shift, groups.layout(2, (2, 1, 1, 3, 0)), groups.Steps())
     assert y.flatten().tolist() == [1, 2, 0, 4, 5, 0, 7, 8, 0, 10, 11, 0]
