@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.composition.stream_compose import stream_compose
+from fastvp.ops.composition.warp import warp
 from fastvp.ops.core.samples import Arguments, Sample
 
 
@@ -87,4 +88,34 @@ STREAM_COMPOSE = Sample(
 )
 
 
-SAMPLES = [COMPOSE, STREAM_COMPOSE]
+def _warp_arguments(
+    batch: int = 2,
+    channels: int = 3,
+    height: int = 5,
+    width: int = 7,
+    reach: float = 2,
+    mode: str = "bilinear",
+) -> Arguments:
+    flow = reach * torch.randn(batch, 2, height, width)
+    flow = flow.floor() + 0.1 + 0.8 * flow.frac().abs()  # the gradient jumps at whole pixels
+    return {"images": torch.randn(batch, channels, height, width), "flow": flow, "mode": mode}
+
+
+WARP = Sample(
+    op="warp",
+    call=warp,
+    arguments=_warp_arguments,
+    variants={
+        "bicubic": {"mode": "bicubic"},
+        "one_row": {"height": 1, "mode": "bicubic"},
+        "far_outside": {"reach": 8},
+        "several_tiles": {"batch": 1, "channels": 1, "width": 53, "reach": 0, "mode": "bicubic"},
+        "empty": {"batch": 0},
+    },
+    delicate=("bicubic",),
+    many={"batch": 65_537, "channels": 1, "height": 1, "width": 2},
+    typical=dict(height=32, width=32, mode="bicubic"),
+)
+
+
+SAMPLES = [COMPOSE, STREAM_COMPOSE, WARP]

@@ -1,4 +1,4 @@
-"""Motion matrices: the cosine similarity of every patch with every patch of the next frame."""
+"""Motion matrices: the cosine similarity of every patch with patches of the next frame."""
 
 from typing import Any
 
@@ -12,10 +12,14 @@ from fastvp.ops.core.registration import operator
 from fastvp.ops.motion import reference
 from fastvp.ops.motion.backends import ALL_PAIRS, WIDEST, MotionPath
 from fastvp.ops.motion.reference import EPS
+from fastvp.ops.motion.window import window_matrices
 
 
 def too_small(x: Tensor, work: int, least: int) -> str | None:
-    """Why a CPU call is left to the reference, which has the least overhead but is not safe in float16."""
+    """Why a CPU call with less `work` than `least` is left to the reference, or None.
+
+    A float16 call never is: there the reference's softmax over a whole matrix underflows.
+    """
     if x.device.type == "cpu" and x.dtype != torch.float16 and work < least:
         return "the reference is faster on so few patches"
     return None
@@ -36,10 +40,27 @@ def check_frames(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} must have at least one frame; got shape {tuple(x.shape)}")
 
 
-def motion_matrices(features: Tensor) -> Tensor:
-    """Logits (B, T-1, N, N) from features (B, T, C, h, w), with N = h w. Rows are the earlier frame."""
+def motion_matrices(features: Tensor, radius: int | None = None) -> Tensor:
+    """The cosine similarity of each patch with patches of the next frame.
+
+    Args:
+        features: (B, T, C, h, w), with any strides. Each of the N = h w cells of the grid is a patch.
+        radius: Compare a patch only with those at most this many cells away along each axis, so that time and
+            memory grow with N and not with its square. By default it is compared with all.
+
+    Returns:
+        (B, T-1, N, N), whose rows are the earlier frame's patches. With a radius r, (B, T-1, N, (2r+1)^2):
+        entry `(dy + r) * (2r+1) + (dx + r)` is for the patch dy below and dx to the right, or 0 if the grid has
+        none there.
+
+    Example:
+        >>> motion_matrices(torch.randn(2, 4, 16, 8, 8), radius=3).shape
+        torch.Size([2, 3, 64, 49])
+    """
     check_frames("features", features)
     features = features.to(compute_dtype(features))
+    if radius is not None:
+        return window_matrices(features, radius)
     implementation = _OP.choose(features)
     if implementation == "reference":
         return reference.motion_matrices(features)
@@ -47,7 +68,7 @@ def motion_matrices(features: Tensor) -> Tensor:
 
 
 def motion_rows(features: Tensor, start: int, stop: int, implementation: str) -> Tensor:
-    """Rows `start:stop` of the motion matrices, without gradients, on "triton" if it can, else "torch"."""
+    """Rows `start:stop` of the motion matrices, without gradients. Wide features always run on "torch"."""
     if features.shape[2] > WIDEST:
         implementation = "torch"
     patches = features.flatten(3).mT

@@ -22,6 +22,20 @@ def motion_matrices(features: Tensor) -> Tensor:
     return unit[:, :-1].mT @ unit[:, 1:]
 
 
+def shifts(padded: Tensor, radius: int) -> list[Tensor]:
+    """Views of a grid that was padded by `radius`, one for each offset of a window, row by row."""
+    height, width, side = padded.shape[-2] - 2 * radius, padded.shape[-1] - 2 * radius, 2 * radius + 1
+    return [padded[..., y : y + height, x : x + width] for y in range(side) for x in range(side)]
+
+
+def window_matrices(features: Tensor, radius: int) -> Tensor:
+    """Cosine similarity of every patch with those within `radius` in the next frame, and 0 outside the grid."""
+    unit = unit_vectors(features).unflatten(3, features.shape[3:])
+    earlier, later = unit[:, :-1], F.pad(unit[:, 1:], (radius,) * 4)
+    cosines = torch.stack([(earlier * each).sum(2) for each in shifts(later, radius)], 4)
+    return cosines.flatten(2, 3).to(features.dtype)
+
+
 def resize_matrices(logits: Tensor, grid: tuple[int, int], size: tuple[int, int]) -> Tensor:
     """Bilinear over each matrix's columns, then bicubic over its rows."""
     batch, frames, patches, _ = logits.shape

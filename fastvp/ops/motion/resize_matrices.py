@@ -13,7 +13,7 @@ from fastvp.ops.motion import reference
 Size = tuple[int, int]
 
 _OP = Op("resize_matrices", Backends(TorchBackend(None), pytorch=None), least=2**10)  # it has no primitives
-# Never evicted: a captured CUDA graph may read any of them.
+# The interpolation matrices built so far. None is evicted: a captured CUDA graph may read any of them.
 _MATRICES: dict[tuple[int, int, bool, torch.device, torch.dtype], Tensor] = {}
 
 
@@ -21,6 +21,18 @@ def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
     """Resize logits (B, T', N, N) from the patches of `grid` (h, w) to those of `size`.
 
     Columns are interpolated bilinearly and rows bicubically, as by `F.interpolate`.
+
+    Args:
+        logits: (B, T', N, N), with N = h w.
+        grid: Their grid, (h, w).
+        size: The new grid, (h', w').
+
+    Returns:
+        (B, T', N', N'), with N' = h' w'.
+
+    Example:
+        >>> resize_matrices(torch.randn(1, 1, 64, 64), (8, 8), (4, 4)).shape
+        torch.Size([1, 1, 16, 16])
     """
     for name, pair in ("grid", grid), ("size", size):
         if len(pair) != 2 or pair[0] < 1 or pair[1] < 1:
@@ -29,7 +41,7 @@ def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
     check_tensor("logits", logits, ("B", "T'", patches, patches))
     if _OP.choose(logits) == "reference":
         return reference.resize_matrices(logits, grid, size)
-    # Leading axes first: their products are the efficient ones, and leave less for the rest.
+    # The outer axes go first: products along them are the fastest, and shrink the input of the others.
     x = logits.to(exact_dtype(logits.dtype, grid, size)).unflatten(2, grid)
     x = apply_along(x, 2, interpolation_matrix(grid[0], size[0], True, x))
     return resize_grid_rows(x, grid, size).flatten(2, 3).to(logits.dtype)
@@ -41,7 +53,10 @@ def exact_dtype(dtype: torch.dtype, grid: Size, size: Size) -> torch.dtype:
 
 
 def resize_grid_rows(x: Tensor, grid: Size, size: Size) -> Tensor:
-    """Resize some grid rows of logits, (B, T', k, w, N), along every axis but the one they were cut from."""
+    """Resize the logits (B, T', k, w, N) of k rows of source patches to (B, T', k, w', N').
+
+    The source patches' vertical axis is left to the caller, since that needs rows other than these k.
+    """
     x = apply_along(x, 3, interpolation_matrix(grid[1], size[1], True, x)).unflatten(4, grid)
     x = apply_along(x, 5, interpolation_matrix(grid[1], size[1], False, x))
     return apply_along(x, 4, interpolation_matrix(grid[0], size[0], False, x)).flatten(4)

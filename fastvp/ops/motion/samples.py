@@ -1,5 +1,7 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
+from typing import Any
+
 import torch
 
 from fastvp.ops.core.samples import Arguments, Sample
@@ -60,4 +62,30 @@ RESIZE_MATRICES = Sample(
 )
 
 
-SAMPLES = [MOTION_MATRICES, RESIZE_MATRICES]
+def _window_arguments(radius: int = 1, **settings: Any) -> Arguments:
+    return _motion_matrices_arguments(**settings) | {"radius": radius}
+
+
+WINDOW_MATRICES = Sample(
+    op="window_matrices",
+    call=motion_matrices,
+    arguments=_window_arguments,
+    variants={
+        "one_patch": {"height": 1, "width": 1},
+        "one_frame": {"frames": 1},
+        "radius_0": {"radius": 0},
+        "window_past_the_grid": {"batch": 1, "radius": 5, "height": 2},
+        "several_tiles": {"batch": 1, "frames": 2, "channels": 17, "height": 2, "width": 19, "radius": 2},
+        "zero_patches": {"blank": True},
+        "wide": {"batch": 1, "channels": 257},
+        "far": {"batch": 1, "frames": 2, "width": 12, "radius": 9},
+        "empty": {"batch": 0},
+    },
+    many={"batch": 65_537, "frames": 2, "channels": 2, "height": 1, "width": 2},
+    declines={"triton": ("wide", "far")},
+    typical=dict(channels=16, height=16, width=16, radius=3),
+    innermost={"features": 2},
+)
+
+
+SAMPLES = [MOTION_MATRICES, WINDOW_MATRICES, RESIZE_MATRICES]

@@ -1,0 +1,1 @@
+"""Warping on the CPU."""

@@ -1,0 +1,1 @@
+"""Windowed motion matrices on the CPU."""
