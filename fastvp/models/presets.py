@@ -4,6 +4,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from fastvp.models.base import VideoPredictor
+from fastvp.models.local import config as local
+from fastvp.models.local.config import LocalMMVPConfig
+from fastvp.models.local.model import LocalMMVP
 from fastvp.models.mmvp import config as mmvp
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.mmvp.model import MMVP
@@ -12,7 +15,7 @@ from fastvp.models.siam import config as siam
 from fastvp.models.siam.config import SIAMConfig
 from fastvp.models.siam.model import SIAM
 
-Config = MMVPConfig | SIAMConfig
+Config = MMVPConfig | LocalMMVPConfig | SIAMConfig
 
 
 class Kind(NamedTuple):
@@ -30,8 +33,15 @@ class Preset(NamedTuple):
     size: tuple[int, int]
 
 
-KINDS = {kind.name: kind for kind in (Kind("mmvp", MMVPConfig, MMVP), Kind("siam", SIAMConfig, SIAM))}
-PRESETS = {name: Preset(*entry) for family in (mmvp, siam) for name, entry in family.PRESETS.items()}
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("mmvp", MMVPConfig, MMVP),
+        Kind("mmvp-local", LocalMMVPConfig, LocalMMVP),
+        Kind("siam", SIAMConfig, SIAM),
+    )
+}
+PRESETS = {name: Preset(*entry) for family in (mmvp, local, siam) for name, entry in family.PRESETS.items()}
 
 
 def list_models() -> list[str]:

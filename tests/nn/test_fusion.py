@@ -33,6 +33,7 @@ MODULES = {
     "MatrixPredictor, direct": (lambda: fastvp.nn.MatrixPredictor(4, "direct", 3, 2), (1, 2, 2, 64), (8, 8)),
     "MatrixPredictor, wide": (lambda: fastvp.nn.MatrixPredictor(40, "direct", 2, 1), (1, 1, 2, 64), (8, 8)),
     "mmvp-ucf-mini": (lambda: fastvp.create_model("mmvp-ucf-mini", **SMALL_MMVP), (2, 4, 3, 64, 64)),
+    "mmvp-local": (lambda: fastvp.create_model("mmvp-local", width=4, levels=2), (1, 4, 3, 16, 16)),
     "siam-taxibj": (lambda: fastvp.create_model("siam-taxibj", **SMALL_SIAM), (2, 2, 2, 8, 8)),
 }
 #: Edits tried on each. Set FASTVP_TEST_EDITS to a large number to try them all.

@@ -81,6 +81,7 @@ LAYOUTS = {
     "mmvp-ucf-mini": layouts.ucf_mmvp,
     "mmvp-kth": layouts.kth_raw,
     "mmvp-mnist": layouts.moving_mnist,
+    "mmvp-local": layouts.ucf_raw,
     "siam-mnist": layouts.moving_mnist,
     "siam-taxibj": layouts.taxibj,
     "siam-weather": layouts.weatherbench,

@@ -1,0 +1,1 @@
+"""`mmvp-local`: this project's variant of MMVP, on windowed motion matrices."""

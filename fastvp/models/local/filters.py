@@ -1,0 +1,57 @@
+"""Fixed filters on images (B, C, H, W)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastvp.ops.depthwise.dwconv2d import dwconv2d
+
+
+class Blur(nn.Module):
+    """A weighted mean over each pixel's neighbours, with zeros past the edges.
+
+    Args:
+        taps: The relative weights along each axis, an odd number of them.
+    """
+
+    kernel: Tensor
+
+    def __init__(self, *taps: int) -> None:
+        super().__init__()
+        # Whole numbers, which a cast of the model to 16 bits leaves alone.
+        self.register_buffer("kernel", torch.tensor([[y * x for x in taps] for y in taps]), persistent=False)
+        self.total = sum(taps) ** 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dwconv2d(x, (self.kernel.to(x.dtype) / self.total).expand(x.shape[1], 1, -1, -1))
+
+    def inside(self, x: Tensor) -> Tensor:
+        """The mean over the neighbours that are inside the image."""
+        return self(x) / self(torch.ones_like(x[:1, :1]))
+
+
+def pad_edges(x: Tensor, by: int) -> Tensor:
+    """Repeat the edge pixels `by` times on every side."""
+    return F.pad(x, (by,) * 4, mode="replicate")
+
+
+def halve(x: Tensor) -> Tensor:
+    """The mean of each 2x2 block."""
+    rows = x[..., ::2, :] + x[..., 1::2, :]
+    return (rows[..., ::2] + rows[..., 1::2]) * 0.25
+
+
+def double(x: Tensor) -> Tensor:
+    """Bilinear interpolation to twice the height and width."""
+    return F.interpolate(x, scale_factor=2.0, mode="bilinear")
+
+
+def gradients(x: Tensor) -> Tensor:
+    """The central differences (B, 2, H, W) of a grey image, along x and y."""
+    x = pad_edges(x, 1)
+    return torch.cat([x[..., 1:-1, 2:] - x[..., 1:-1, :-2], x[..., 2:, 1:-1] - x[..., :-2, 1:-1]], 1) * 0.5
+
+
+def squared_length(vectors: Tensor) -> Tensor:
+    """(..., 2, H, W) -> (..., 1, H, W)."""
+    return (vectors * vectors).sum(-3, keepdim=True)
