@@ -1,123 +1,179 @@
-"""Arrays as videos: which array, in what axis order, over what range."""
+"""Arrays as videos: which array, in what order of time, over what range."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from fastvp.data.containers import Array, open_arrays
-from fastvp.data.frames import map_range
+from fastvp.data.containers import open_arrays
+from fastvp.data.containers.array import Array, reading
 from fastvp.data.options import DataOptions
+from fastvp.data.ordering import Series, stretches
 from fastvp.data.source import Frames, Part, Unreadable, Video, some, split_named
+from fastvp.data.values import Convert, Range, convert, convert_picture
 
 _BLOCK = 1 << 21  # values read at a time
 _SLACK = 0.01  # of a range, for the overshoot of resampling
 
-Convert = Callable[[np.ndarray], np.ndarray]
+Oriented = tuple[Array, str]  # with its axis order
 
 
-def choose_arrays(file: Path, key: str | None) -> list[Array]:
-    """The one array of frames in a file; or all of them, if they are numbered or named as splits."""
-    arrays = {name: array for name, array in open_arrays(file).items() if len(array.shape) >= 3}
+def choose_arrays(file: Path, key: str | None, flat: bool = False) -> list[Array]:
+    """The one array of frames in a file; or all of them, if they are numbered or named as splits.
+
+    With `flat`, arrays of two axes will do where there is none of more.
+    """
+    every = open_arrays(file)
+    deep = {name: array for name, array in every.items() if len(array.shape) >= 3}
+    planes = {name: a for name, a in every.items() if flat and len(a.shape) == 2 and min(a.shape) > 1}
+    arrays = deep or planes
     if not arrays:
         raise Unreadable(f"{file.name} holds no numeric array of three or more axes")
     if key is not None and "" not in arrays:
         key = key.strip("/")
-        chosen = [
-            a
-            for name, a in arrays.items()
-            if name == key or fnmatchcase(name, key) or name.startswith(f"{key}/")
-        ]
-        if not chosen:
-            raise ValueError(f"--array-key {key} matches nothing in {file}, which holds {some(list(arrays))}")
-        return chosen
+        for candidates in (deep, planes):
+            chosen = [
+                a
+                for name, a in candidates.items()
+                if name == key or fnmatchcase(name, key) or name.startswith(f"{key}/")
+            ]
+            if chosen:
+                return chosen
+        raise ValueError(f"--array-key {key} matches nothing in {file}, which holds {some(list(arrays))}")
+    if sequences_of(every):
+        return [every["input_raw_data"]]
     if len({re.sub(r"\d+", "", name) for name in arrays}) > 1 and not all(map(split_named, arrays)):
         raise ValueError(f"{file} holds several arrays ({some(list(arrays))}); choose with --array-key")
+    if len(arrays) > 1 and any(array.labels for array in arrays.values()) and all(map(_is_variable, arrays)):
+        raise ValueError(f"{file} holds several variables ({some(list(arrays))}); choose with --array-key")
     return list(arrays.values())
 
 
-def find_axes(array: Array, channels: int, given: str | None) -> str:
-    """The axis order, where the shape allows just one of the usual ones."""
-    shape = array.shape
-    if given:
-        if len(given) != len(shape):
-            raise ValueError(f"--axes {given} does not fit {array}, whose shape is {shape}")
-        return given
-
-    def fits(axes: str) -> bool:
-        sizes = dict(zip(axes, shape, strict=True))
-        if "C" in axes:
-            return sizes["C"] in (1, 2, 3, channels) or (axes[-1] == "C" and sizes["C"] == 4)
-        return shape[-1] > 4
-
-    usual = {3: ["THW"], 4: ["THWC", "TCHW", "CTHW"], 5: ["NTHWC", "NTCHW", "NCTHW"]}.get(len(shape))
-    if usual is None:
-        raise ValueError(f"{array} has shape {shape}; frames need three to five axes")
-    orders = list(filter(fits, usual))
-    if len(shape) == 3 and shape[0] == shape[1] != shape[2]:
-        orders = ["THW", "HWT"]
-    elif len(shape) == 4 and orders in ([], ["CTHW"]):
-        orders += ["NTHW", "TNHW"]
-    elif len(shape) == 5 and len(orders) == 1 and 500 <= 100 * shape[0] <= shape[1]:
-        orders.append("TN" + orders[0][2:])
-    if len(orders) != 1:
-        raise ValueError(
-            f"the axis order of {array}, of shape {shape}, is ambiguous; set --axes, such as "
-            f"{' or '.join(orders or usual)} (N counts clips and T frames)"
-        )
-    return orders[0]
+def _is_variable(name: str) -> bool:
+    """Whether a number in this name is part of a quantity's, as in z500 or band_13, and does not count videos."""
+    return not (
+        split_named(name) or re.fullmatch(r"(video|clip|seq|sequence|sample|run|frame)?[-_/\d]*", name)
+    )
 
 
-def _blocks(array: Array, axes: str, start: int = 0) -> Iterator[np.ndarray]:
-    """Frames (n, C, H, W) from `start` on, clip after clip, in blocks of bounded size."""
-    sizes = {"N": 1, "C": 1} | dict(zip(axes, array.shape, strict=True))
+def sequences_of(arrays: dict[str, Array]) -> list[Part]:
+    """The sequences of a file in PredRNN's form, or none. `clips` has each input's and target's start and length."""
+    frames, clips = arrays.get("input_raw_data"), arrays.get("clips")
+    if not frames or not clips or clips.shape[::2] != (2, 2) or len(clips.shape) != 3:
+        return []
+    (starts, lengths), (next_starts, next_lengths) = clips[:, :, :].astype(np.int64).transpose(0, 2, 1)
+    stops = next_starts + next_lengths
+    if (
+        (starts + lengths != next_starts) | (starts < 0) | (stops <= starts) | (stops > frames.shape[0])
+    ).any():
+        raise ValueError(f"{clips} lists targets that do not follow their inputs within {frames}")
+    return [Part(start, stop) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def _sizes(array: Array, axes: str) -> dict[str, int]:
+    return dict.fromkeys("NTC", 1) | dict(zip(axes, array.shape, strict=True))
+
+
+def is_one_frame(array: Array, axes: str) -> bool:
+    sizes = _sizes(array, axes)
+    return sizes["N"] == sizes["T"] == 1
+
+
+def _blocks(
+    array: Array, axes: str, start: int = 0, order: Sequence[int] | None = None
+) -> Iterator[np.ndarray]:
+    """Frames (n, C, H, W) from `start` on, clip after clip, in blocks of bounded size.
+
+    `order` lists the places along T in the order of their times, if they are not stored in it.
+    """
     if 0 in array.shape:
         return
-    clips, length, *frame = (sizes[axis] for axis in "NTCHW")
-    frames_at_once = max(1, _BLOCK // math.prod(frame))
+    clips, length, *frame = (_sizes(array, axes)[axis] for axis in "NTCHW")
+    frames_at_once = 1 if order else max(1, _BLOCK // math.prod(frame))
     clips_at_once = max(1, frames_at_once // length)
-    order = [axes.index(axis) for axis in "NTCHW" if axis in axes]
-    for n in range(start // length, clips, clips_at_once):
-        for t in range(0, length, frames_at_once):
-            skip = max(0, start - n * length - t)
-            if skip < frames_at_once:
-                where = {"N": slice(n, n + clips_at_once), "T": slice(t, t + frames_at_once)}
-                block = array[tuple(where.get(axis, slice(None)) for axis in axes)]
-                yield block.transpose(order).reshape(-1, *frame)[skip:]
+    permutation = sorted(range(len(axes)), key=lambda i: "1NTCHW".index(axes[i]))
+    with reading(array.file), array.open() as fetch:
+        for n in range(start // length, clips, clips_at_once):
+            for t in range(0, length, frames_at_once):
+                skip = max(0, start - n * length - t)
+                if skip < frames_at_once:
+                    first = order[t] if order else t
+                    where = {"N": slice(n, n + clips_at_once), "T": slice(first, first + frames_at_once)}
+                    block = fetch(tuple(where.get(axis, slice(None)) for axis in axes))
+                    yield block.transpose(permutation).reshape(-1, *frame)[skip:]
+
+
+def times_of(array: Array, axes: str) -> np.ndarray | None:
+    """The times along T as they are stored, if the file gives any that differ."""
+    labelled = "T" in axes and array.labels[axes.index("T") :].startswith("T")
+    return array.times if labelled and array.times is not None and np.ptp(array.times) != 0 else None
 
 
 def array_video(name: str, array: Array, axes: str, convert: Convert, like: Part) -> Video:
-    """An array as a video, with one part like `like` for each clip."""
+    """An array as a video, with a part like `like` for each clip and each stretch between gaps in time."""
+    sizes = _sizes(array, axes)
+    clips, length = sizes["N"], sizes["T"]
+    order, unbroken = None, [Part(0, length)]
+    if (times := times_of(array, axes)) is not None:
+        if len(np.unique(times)) == length and (np.diff(times) < 0).any():
+            order = times.argsort().tolist()
+        known = np.nan_to_num(times[order] if order else times, nan=-np.inf)
+        unbroken = stretches(known.tolist(), timed=True)
 
     def read(start: int) -> Frames:
-        for block in _blocks(array, axes, start):
-            for frame, whole in zip(convert(block), np.isfinite(block).all((1, 2, 3)), strict=True):
-                yield frame if whole else Unreadable(f"{array} holds NaN, infinite or missing values")
+        for block in _blocks(array, axes, start, order):
+            yield from convert(block)
 
-    sizes = dict(zip(axes, array.shape, strict=True))
-    clips, length = sizes.get("N", 1), sizes["T"]
-    parts = [Part(n * length, (n + 1) * length, like.split, like.stride) for n in range(clips)]
+    parts = [
+        replace(like, start=n * length + part.start, stop=n * length + (part.stop or 0))
+        for n in range(clips)
+        for part in unbroken
+    ]
     return Video(name, [array.file], read, clips * length, parts, precut=clips > 1)
 
 
-def as_field(block: np.ndarray) -> np.ndarray:
-    return block.astype(np.float32)
+def series_video(name: str, series: Series[tuple[Oriented, Convert]]) -> Video:
+    """Arrays of one frame each as a video."""
+    frames = list(series.frames.values())
+
+    def read(start: int) -> Frames:
+        for (array, axes), to_range in frames[start:]:
+            try:
+                (block,) = _blocks(array, axes)
+            except Unreadable as error:
+                yield error
+            else:
+                yield to_range(block)[0]
+
+    files = list(dict.fromkeys(array.file for (array, _), _ in frames))
+    return Video(name, files, read, len(frames), series.parts())
 
 
-def unit_range(
-    arrays: Sequence[tuple[Array, str]], options: DataOptions, usual: tuple[float, float] | None = None
-) -> Convert:
-    """What brings these arrays to 0..1, or leaves them uint8. They are scanned once, on first use.
+def converters(arrays: Sequence[Oriented], options: DataOptions) -> list[Convert]:
+    """For each array, what brings it to a frame's range: its format's white, or else `unit_range` of them all."""
+    shared = unit_range([(array, axes) for array, axes in arrays if array.white is None], options)
+    return [
+        shared
+        if array.white is None
+        else partial(convert_picture, white=array.white, options=options, name=array)
+        for array, _ in arrays
+    ]
 
-    Without `--value-range`, the values must lie in `usual`, or else be plainly 0..1 or 8-bit.
+
+def unit_range(arrays: Sequence[Oriented], options: DataOptions, usual: Range | None = None) -> Convert:
+    """What brings these arrays to a frame's range. They are scanned once, on first use.
+
+    Without `--value-range` or `--standardise`, the values must be plainly 0..1 or 8-bit, or lie in `usual`.
     """
 
     @cache
-    def find() -> tuple[float, float]:
+    def find() -> Range:
+        eight_bit = all(array.dtype == np.uint8 for array, _ in arrays)
         low, high, whole = math.inf, -math.inf, True
         for array, axes in arrays:
             try:
@@ -133,7 +189,7 @@ def unit_range(
         if eight_bit:
             candidates = [] if high == 1 else [(0.0, 255.0)]
         elif usual:
-            candidates = [(0, 1), usual] if usual == (0, 255) else [usual]
+            candidates = [(0, 1), usual]
         else:
             candidates = [(0, 1), (0, 255)] if whole and high > 127 else [(0, 1)]
         for bottom, top in candidates:
@@ -141,13 +197,8 @@ def unit_range(
                 return bottom, top
         raise ValueError(
             f"the range of {some([array for array, _ in arrays], 2)} is ambiguous: the values run from "
-            f"{low:g} to {high:g}. Set --value-range LOW,HIGH to the values that stand for 0 and 1"
-            + ("" if usual else ", or --standardise for a physical field")
+            f"{low:g} to {high:g}. Set --value-range LOW,HIGH to the values that stand for 0 and 1, or "
+            "--standardise for a physical field"
         )
 
-    def convert(block: np.ndarray) -> np.ndarray:
-        low, high = options.value_range or find()
-        return block if block.dtype == np.uint8 and (low, high) == (0, 255) else map_range(block, low, high)
-
-    eight_bit = all(array.dtype == np.uint8 for array, _ in arrays)
-    return convert
+    return partial(convert, options=options, usual=find)

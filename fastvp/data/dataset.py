@@ -13,14 +13,15 @@ from torch import Tensor
 
 from fastvp.data.clips import Clips, StoredClips
 from fastvp.data.cuts import find_cuts
+from fastvp.data.decoding import Sizing
 from fastvp.data.digits import CANVAS, drawn_splits
 from fastvp.data.frames import Scale, Size
 from fastvp.data.layouts import recognise
 from fastvp.data.options import DataOptions
 from fastvp.data.source import SPLITS, Source, some
 from fastvp.data.splits import Run, assign, clip_spans, find_runs
-from fastvp.data.store import Sizing, Store, open_store
-from fastvp.data.summary import breaks_line, shortage, split_line, too_short
+from fastvp.data.store import Store, open_store
+from fastvp.data.summary import breaks_line, shortage, split_line, too_short, value_lines
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def open_dataset(
             if scale
             else []
         ),
-        *(["cells without data are masked: filled, and left out of the loss and the scores"] * store.masked),
+        *value_lines(store, source, options),
         *breaks_line("timestamp gap", gaps, store, source.videos),
         *breaks_line("scene cut", cuts, store, source.videos),
         *(f"skipped {reason}" for reason in skipped),

@@ -42,7 +42,7 @@ class DrawnClips(Clips):
                 patch = frame[0, top : top + side, left : left + side]
                 np.maximum(patch, digit, out=patch)
         channels, height, width = clip.shape[1:]
-        clip[...] = [conform(frame, channels, (height, width), np.uint8, "Moving MNIST") for frame in canvas]
+        clip[...] = [conform(frame, channels, (height, width), "Moving MNIST") for frame in canvas]
 
 
 def _bounce(position: float, velocity: float, steps: int, span: int) -> list[int]:

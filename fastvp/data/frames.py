@@ -31,18 +31,19 @@ def to_float(batch: Tensor) -> Tensor:
     return batch.float().div_(255) if batch.dtype == torch.uint8 else batch.float()
 
 
-def as_dtype(frame: np.ndarray, dtype: type) -> np.ndarray:
-    """Convert between uint8 in 0..255 and float32 in 0..1."""
-    if frame.dtype == dtype:
-        return frame
-    if dtype == np.uint8:
-        return np.rint(frame.clip(0, 1) * 255).astype(np.uint8)
-    return frame.astype(np.float32) / 255
+def widen(frame: np.ndarray) -> np.ndarray:
+    """float32, with bytes brought to 0..1."""
+    return frame.astype(np.float32) / 255 if frame.dtype == np.uint8 else frame
 
 
-def conform(frame: np.ndarray, channels: int, size: Size, dtype: type, name: str) -> np.ndarray:
+def narrow(frame: np.ndarray) -> np.ndarray:
+    """uint8, with 0..1 rounded to 0..255."""
+    return frame if frame.dtype == np.uint8 else np.rint(frame * 255).astype(np.uint8)
+
+
+def conform(frame: np.ndarray, channels: int, size: Size, name: str) -> np.ndarray:
     """Stretch a (C, H, W) frame to `size`. Colour and grey convert to each other, and alpha is dropped."""
-    frame = as_dtype(frame, dtype)
+    dtype = frame.dtype
     if len(frame) != channels and not (len(frame) in (1, 3, 4) and channels in (1, 3)):
         raise ValueError(f"{name} has {len(frame)} channels, but the model takes {channels}")
     if len(frame) > channels:
@@ -70,8 +71,3 @@ def _resize_masked(frame: np.ndarray, size: Size) -> np.ndarray:
     """Average over the cells that are not NaN. A new cell is NaN if most of what it covers was."""
     known = _resize((~np.isnan(frame)).astype(np.float32), size)
     return _resize(np.nan_to_num(frame), size) / np.where(known < 0.5, np.float32("nan"), known)
-
-
-def map_range(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """float32 with `low` at 0 and `high` at 1, clipped."""
-    return ((values.astype(np.float32) - low) / (high - low)).clip(0, 1)

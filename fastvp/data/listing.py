@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from fastvp.data.containers import ARRAYS
-from fastvp.data.pictures import PICTURES, VIDEOS
+from fastvp.data.filetypes import MEDIA, is_zarr
 from fastvp.data.source import natural
-
-MEDIA = ARRAYS | PICTURES | VIDEOS
 
 
 def list_files(path: Path) -> list[Path]:
-    """Every file at or under `path`, through links, without hidden ones or those of caches and runs."""
+    """Every file at or under `path`, through links, without hidden ones or those of caches and runs.
+
+    A Zarr store counts as one file.
+    """
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     if not path.is_dir():
@@ -32,6 +32,10 @@ def list_files(path: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
+        if is_zarr(names):
+            files.append(Path(folder))
+            folders.clear()
+            continue
         folders[:] = [name for name in shown(folders) if not _is_run(Path(folder, name))]
         files += [Path(folder, name) for name in shown(names)]
     return files

@@ -15,7 +15,7 @@ class DataOptions:
 
     Attributes:
         value_range: the values that become 0 and 1; a pair, or "LOW,HIGH".
-        axes: an array's axis order, in the letters N (clip), T, C, H and W.
+        axes: an array's axis order, in the letters N (clip), T, C, H and W; without T, an array is one frame.
         array_key: the array of a file that holds several; a name, or a pattern with `*`.
         standardise: treat the data as a physical field, standardised by the training frames and never clipped.
         scale: a field's mean and standard deviation, in place of those of its training frames.
@@ -45,6 +45,16 @@ class DataOptions:
     mask_missing: bool = False
     frame_order: str | None = None
 
+    @property
+    def is_field(self) -> bool:
+        """Whether the options ask for standardised values. A scale does."""
+        return self.standardise or self.scale is not None
+
+    @property
+    def sets_values(self) -> bool:
+        """Whether the options change what 8-bit values mean."""
+        return self.is_field or self.value_range not in (None, (0, 255))
+
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
@@ -53,16 +63,20 @@ class DataOptions:
             put("value_range", _pair(self.value_range, "--value-range", "LOW,HIGH"))
             if self.value_range[0] >= self.value_range[1]:
                 raise ValueError(f"--value-range needs LOW below HIGH, got {self.value_range}")
-            if self.standardise:
-                raise ValueError("set --value-range or --standardise, not both")
+            if self.is_field:
+                raise ValueError("set --value-range, or --standardise and its --scale, not both")
         if self.scale is not None:
             put("scale", _pair(self.scale, "--scale", "MEAN,STD"))
             if self.scale[1] <= 0:
                 raise ValueError(f"--scale needs a positive STD, got {self.scale}")
         if self.axes is not None:
             axes = re.sub(r"[\s,()]", "", str(self.axes)).upper().replace("B", "N")
-            if len(set(axes)) != len(axes) or not set("THW") <= set(axes) <= set("NTCHW"):
-                raise ValueError(f"--axes takes T, H, W and optionally N and C, once each; got {self.axes!r}")
+            if len(set(axes)) != len(axes) or not set("THW" if "N" in axes else "HW") <= set(axes) <= set(
+                "NTCHW"
+            ):
+                raise ValueError(
+                    f"--axes takes H, W and optionally T, N (with T) and C, once each; got {self.axes!r}"
+                )
             put("axes", axes)
         if self.array_key is not None:
             put("array_key", str(self.array_key))

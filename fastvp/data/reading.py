@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvp.data.frames import Size, conform
+from fastvp.data.frames import Size, conform, narrow, to_float
 from fastvp.data.layouts import recognise
 from fastvp.data.options import DataOptions
 from fastvp.data.source import Gap, Part, Playback, Source, Unreadable, Video, some
@@ -44,20 +44,19 @@ class VideoReader:
         name: the video's name, for messages.
         length: the most frames that it gives, or None where only decoding can tell.
         is_field: whether the frames are standardised physical values, rather than pictures.
-        depth: the bits that a value needs: 8 for uint8 frames, 16 for deeper pictures and 32 for a field.
     """
 
     def __init__(
         self, source: Source, video: Video, part: Part, channels: int, size: Size | None, options: DataOptions
     ) -> None:
-        self._video, self._dtype, self._channels, self._size = video, source.dtype, channels, size
+        self._video, self._channels, self._size = video, channels, size
         self._start, self._stop = part.start, part.stop or video.length
+        self._as_bytes = source.as_bytes
         self._stride = options.frame_stride
         self._scale = options.scale if source.is_field else None
         self.name = video.name
         self.length = None if self._stop is None else self._stop - self._start
         self.is_field = source.is_field
-        self.depth = 32 if source.is_field else 8 if source.dtype == np.uint8 else 16
 
     @cached_property
     def _playback(self) -> Playback:
@@ -74,9 +73,18 @@ class VideoReader:
         return self._playback.pixel_aspect
 
     @cached_property
+    def _first(self) -> np.ndarray:
+        return self._video.first_frame()
+
+    @property
+    def depth(self) -> int:
+        """The bits that a value needs: 8 for uint8 frames, 16 for deeper pictures and 32 for a field."""
+        return 32 if self.is_field else 8 if self._as_bytes or self._first.dtype == np.uint8 else 16
+
+    @property
     def source_size(self) -> Size:
         """The (H, W) of the source's first frame."""
-        return self._video.first_size()
+        return self._first.shape[1], self._first.shape[2]
 
     @property
     def size(self) -> Size:
@@ -138,6 +146,8 @@ class VideoReader:
     def _stacked(self, frames: list[Tensor]) -> Tensor:
         if not frames:
             raise ValueError(f"{self.name} has no frames")
+        if len({frame.dtype for frame in frames}) > 1:
+            frames = [to_float(frame) for frame in frames]
         return torch.stack(frames).nan_to_num_()
 
     def _items(self, start: int) -> Iterator[tuple[int, np.ndarray | Unreadable | Gap]]:
@@ -156,7 +166,7 @@ class VideoReader:
     def _pixels(self, frame: np.ndarray) -> Tensor:
         """A frame at the model's channels, size and scale, with NaN in its masked cells."""
         self._size = self._size or (frame.shape[1], frame.shape[2])
-        conformed = conform(frame, self._channels, self._size, self._dtype, self.name)
+        conformed = conform(narrow(frame) if self._as_bytes else frame, self._channels, self._size, self.name)
         pixels = torch.from_numpy(np.require(conformed, requirements="W"))
         return (pixels - self._scale[0]) / self._scale[1] if self._scale else pixels
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fastvp.data.frames import Size
 from fastvp.data.options import DataOptions
 
 SPLITS = ("train", "val", "test")
@@ -38,6 +37,7 @@ class Playback:
 
     rate: float = 0  # frames a second, or 0 if unknown
     pixel_aspect: Fraction = Fraction(1)  # width over height
+    hdr: str = ""  # the name of its transfer function, if that is for high dynamic range
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ class Video:
         """A frame's file, if each has its own, or else its number."""
         return self.files[index].name if len(self.files) == self.length else f"frame {index:,}"
 
-    def first_size(self) -> Size:
-        """The size of the first frame that can be read."""
+    def first_frame(self) -> np.ndarray:
+        """The first frame that can be read."""
         problem = Unreadable(f"{self.name} has no frames")
         for frame in self.read(0):
             if isinstance(frame, np.ndarray):
-                return frame.shape[1], frame.shape[2]
+                return frame
             problem = frame if isinstance(frame, Unreadable) else problem
         raise problem
 
@@ -85,9 +85,10 @@ class Video:
 class Source:
     kind: str
     videos: list[Video]
-    dtype: type = np.uint8
     is_field: bool = False  # physical values, standardised as they are read
+    as_bytes: bool = False  # 8-bit pictures, even where they were saved as floats
     in_time_order: bool = False  # held-out data comes from the end
+    takes_array_options: bool = False  # it follows --axes and --array-key
     may_leak: bool = False  # its own split is kept by default only if test and training share no frame
     digits: np.ndarray | None = None  # Moving MNIST draws its clips from these
     notes: list[str] = field(default_factory=list)

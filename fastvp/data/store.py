@@ -7,31 +7,24 @@ import mmap
 import os
 import platform
 import shutil
+import stat
 import weakref
-import zlib
-from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 
-from fastvp.data.frames import Size, conform
-from fastvp.data.listing import MEDIA
+from fastvp.data.decoding import FACTS, Sizing, write_store
+from fastvp.data.filetypes import MEDIA
+from fastvp.data.frames import Size
 from fastvp.data.options import DataOptions
-from fastvp.data.source import Gap, Request, Source, Unreadable, Video
-
-Sizing = Size | Literal["native"] | None  # one size for all, each video's own, or the commonest
+from fastvp.data.source import Request, Source
 
 _VERSION = 3  # raise it when the same source would decode differently
-# Facts about each frame as it was before resizing. A blank frame has checksum 0; only fields have moments.
-_FACTS = np.dtype([("checksum", "<u8"), ("mean", "<f8"), ("variance", "<f8"), ("damaged", "?")])
 
 
 class Store:
@@ -47,6 +40,8 @@ class Store:
         self.lengths: list[int] = index["lengths"]  # 0 for a video that was skipped
         self.gaps: list[int] = index["gaps"]  # the frames that follow a gap in a video's timestamps
         self.masked: bool = index["masked"]
+        self.peak: float = index["peak"]  # the largest value, with 1 for white
+        self.hdr: list[str] = index["hdr"]  # for each video, as in `Playback`
         self.skipped: list[str] = index["skipped"]
         self.digest: str = index["digest"]
         self.origins = np.cumsum([0, *self.lengths])  # the first frame of each video, and then the total
@@ -55,15 +50,15 @@ class Store:
         self._file = os.open(folder / "frames", os.O_RDONLY)  # held, so that a run outlives its removal
         weakref.finalize(self, os.close, self._file)
         found = os.fstat(self._file).st_size, (folder / "facts").stat().st_size
-        if found != (self._offsets[-1], sum(self.lengths) * _FACTS.itemsize):
+        if found != (self._offsets[-1], sum(self.lengths) * FACTS.itemsize):
             raise ValueError(f"the store {folder} is incomplete")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)
 
     def facts(self) -> np.ndarray:
-        """A record of `_FACTS` for each frame."""
-        return np.fromfile(self.folder / "facts", _FACTS)
+        """A record of `FACTS` for each frame."""
+        return np.fromfile(self.folder / "facts", FACTS)
 
     def video_of(self, frames: Any) -> Any:
         """The number of the video that holds a frame, or each of an array of frames."""
@@ -84,20 +79,14 @@ class Store:
 def open_store(request: Request, source: Source, size: Sizing) -> Store:
     """A source's store, decoded now if it is missing or stale. Processes that ask at once decode once."""
     options = request.options
-    settings = [
-        request.channels,
-        size,
-        options.value_range,
-        options.axes,
-        options.mask_missing,
-        source.is_field,
-        source.dtype.__name__,
-    ]
+    settings = [request.channels, size, source.is_field]
+    settings += [options.value_range, options.axes, options.array_key, options.mask_missing]
     videos = [
         (video.name, video.length, _digest([*map(request.name, video.files)])) for video in source.videos
     ]
-    variant = _digest([settings, videos, options.array_key])
-    media = [file for file in request.files if file.suffix.lower() in MEDIA or file == request.path]
+    variant = _digest([settings, videos])
+    used = {file for video in source.videos for file in video.files}
+    media = [file for file in request.files if file.suffix.lower() in MEDIA or file in used]
     state = _digest([_VERSION, *(_stamp(request, file) for file in media)])
     home = _cache_folder(options) / "stores" / _digest(str(request.path.resolve()))
     folder = home / f"{state}-{variant}"
@@ -116,7 +105,7 @@ def open_store(request: Request, source: Source, size: Sizing) -> Store:
         partial = home / "partial"
         partial.mkdir()
         try:
-            _write(partial, request, source, size)
+            write_store(partial, request, source, size)
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -146,127 +135,6 @@ def _stamp(request: Request, file: Path) -> tuple[object, ...]:
         status = file.stat()
     except OSError:  # a broken link, named when it is read
         return (request.name(file),)
+    if stat.S_ISDIR(status.st_mode):  # a Zarr store
+        return tuple(_stamp(request, inner) for inner in sorted(file.iterdir()))
     return request.name(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _sizes(source: Source, wanted: Sizing) -> tuple[Size, list[Size]]:
-    """The commonest size at which videos are stored, and the size of each."""
-    if isinstance(wanted, tuple):
-        return wanted, [wanted] * len(source.videos)
-    own = {}
-    for number, video in enumerate(source.videos):
-        with suppress(Unreadable):
-            own[number] = video.first_size()
-    commonest = Counter(own.values()).most_common(1)[0][0] if own else (1, 1)
-    return commonest, [
-        own.get(n, commonest) if wanted == "native" else commonest for n in range(len(source.videos))
-    ]
-
-
-def _check_room(folder: Path, source: Source, channels: int, sizes: list[Size]) -> None:
-    frames = need = 0
-    for video, size in zip(source.videos, sizes, strict=True):
-        with suppress(Unreadable):
-            count = video.estimate() if video.estimate else video.length or 0
-            frames += count
-            need += count * channels * math.prod(size) * np.dtype(source.dtype).itemsize
-    free = shutil.disk_usage(folder).free
-    if need > free:
-        height, width = max(sizes, key=math.prod)
-        raise OSError(
-            f"{frames:,} frames at {'up to ' * (len(set(sizes)) > 1)}{height}x{width} need {need / 1e9:,.2f} GB, "
-            f"but {folder.parents[1]} has {free / 1e9:,.2f} GB free; choose another disk with --cache, or a "
-            "smaller --size"
-        )
-
-
-@dataclass
-class _Written:
-    """What decoding one video found."""
-
-    length: int = 0
-    gaps: list[int] = field(default_factory=list)
-    masked: bool = False
-    skipped: str | None = None
-
-
-def _write(folder: Path, request: Request, source: Source, wanted: Sizing) -> None:
-    commonest, sizes = _sizes(source, wanted)
-    _check_room(folder, source, request.channels, sizes)
-    written = []
-    console = Console(stderr=True)
-    videos = list(zip(source.videos, sizes, strict=True))
-    with open(folder / "frames", "wb") as frames, open(folder / "facts", "w+b") as facts:
-        for video, size in track(
-            videos, "Decoding", console=console, transient=True, disable=not console.is_terminal
-        ):
-            marks = [(file, file.tell()) for file in (frames, facts)]
-            try:
-                written.append(_write_video(video, source, request.channels, size, frames, facts))
-            except Unreadable as error:
-                written.append(_Written(skipped=error.within(video.name)))
-                for file, mark in marks:
-                    file.seek(file.truncate(mark))
-        for file in (frames, facts):
-            _sync(file)
-        facts.seek(0)
-        digest = hashlib.file_digest(facts, "sha256").hexdigest()
-    lengths = [video.length for video in written]
-    origins = accumulate(lengths, initial=0)
-    index = {
-        "channels": request.channels,
-        "dtype": source.dtype.__name__,
-        "size": commonest,
-        "sizes": sizes,
-        "lengths": lengths,
-        "gaps": [origin + gap for video, origin in zip(written, origins, strict=False) for gap in video.gaps],
-        "masked": any(video.masked for video in written),
-        "skipped": [video.skipped for video in written if video.skipped],
-        "digest": digest,
-    }
-    (folder / "index.json").write_text(json.dumps(index))
-
-
-def _write_video(
-    video: Video, source: Source, channels: int, size: Size, frames: BinaryIO, facts: BinaryIO
-) -> _Written:
-    """Append a video's frames. Damaged ones keep their places, blank."""
-    written, lost, problem = _Written(), 0, Unreadable("it has no frames")
-    for frame in video.read(0):
-        if isinstance(frame, Gap):
-            written.gaps.append(written.length)
-            continue
-        if isinstance(frame, Unreadable):
-            frames.write(np.zeros((channels, *size), source.dtype).data)
-            facts.write(np.array((0, 0, 0, True), _FACTS).tobytes())
-            problem = problem if lost else frame
-            lost += 1
-        else:
-            frames.write(conform(frame, channels, size, source.dtype, video.name).data)
-            record, masked = _facts(frame, source.is_field)
-            facts.write(record)
-            written.masked |= masked
-        written.length += 1
-    if lost == written.length:
-        raise problem
-    if lost:
-        written.skipped = f"{lost:,} of the {written.length:,} frames of {video.name}: {problem}"
-    return written
-
-
-def _facts(frame: np.ndarray, is_field: bool) -> tuple[bytes, bool]:
-    """A frame's record, and whether it has masked cells."""
-    pixels = frame.transpose(1, 2, 0)  # the order in which pictures already lie
-    known, least = frame, pixels.min()
-    if masked := math.isnan(least):
-        known = frame[~np.isnan(frame)]
-        least = known.min()
-    data = np.ascontiguousarray(pixels).data
-    checksum = 0 if least == known.max() else zlib.crc32(data) << 32 | zlib.adler32(data)
-    moments = (known.mean(dtype=np.float64), known.var(dtype=np.float64)) if is_field else (0, 0)
-    return np.array((checksum, *moments, False), _FACTS).tobytes(), masked
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())

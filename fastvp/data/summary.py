@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastvp.data.source import Video, some
+from fastvp.data.options import DataOptions
+from fastvp.data.source import Source, Video, some
 from fastvp.data.splits import Run, frames_needed
 from fastvp.data.store import Store
 
 _MOST_NAMED = 20
+_DIM = 0.07  # above what 12 bits reach in a file of 16
 
 
 def _count(number: int, noun: str) -> str:
@@ -39,6 +41,22 @@ def breaks_line(what: str, frames: np.ndarray, store: Store, videos: Sequence[Vi
         for frame, video in zip(frames.tolist(), store.video_of(frames), strict=True)
     ]
     return [f"no clip crosses {_count(len(places), what)}, before {some(places, 3)}"] if places else []
+
+
+def value_lines(store: Store, source: Source, options: DataOptions) -> list[str]:
+    """What a user should know about the stored values."""
+    lines = []
+    if store.masked:
+        lines.append("cells without data are masked: filled, and left out of the loss and the scores")
+    if hdr := [
+        f"{video.name} ({name})" for video, name in zip(source.videos, store.hdr, strict=True) if name
+    ]:
+        lines.append(f"HDR, read as it is coded and not tone-mapped: {some(hdr, 3)}")
+    if 0 < store.peak < _DIM and store.dtype != np.uint8 and not (source.is_field or options.value_range):
+        lines.append(
+            f"the values reach only {store.peak:.1%} of their range; --value-range would spread them"
+        )
+    return lines
 
 
 def too_short(runs: list[Run], length: int) -> list[str]:

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fastvp.data import DataOptions, open_dataset
+from fastvp.data import DataOptions, open_dataset, read_frames, to_float
 
 SPLITS = ("train", "val", "test")
 
@@ -31,3 +31,9 @@ def assert_apart(data):
 
 def error(found, expected):
     return np.abs(np.asarray(found, float) - expected).mean()
+
+
+def frames_of(path, channels=1, last=None, clip=None, **options):
+    """What `predict` reads, as float (T, C, H, W)."""
+    frames, _ = read_frames(path, channels=channels, last=last, clip=clip, options=DataOptions(**options))
+    return to_float(frames).numpy()

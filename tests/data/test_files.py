@@ -37,16 +37,16 @@ def test_grey_rgba_16_bit_and_odd_sized_frames_mix(tmp_path):
     for n, frames in enumerate([colour, rgba, plain, plain.astype(np.uint16) * 257]):
         write_frames(tmp_path, frames, f"{n}.png")
     write_frames(tmp_path, colour.repeat(2, 1).repeat(2, 2), "4.JPG")
-    found = read(tmp_path)
+    found = np.rint(read(tmp_path) * 255)
     assert np.array_equal(found[:4], [colour[0], colour[0], *[plain[0, ..., None].repeat(3, -1)] * 2])
     assert error(found[4], colour[0]) < 4
     luma = pytest.importorskip("PIL.Image").fromarray(colour[0]).convert("L")
-    assert error(read(tmp_path, 1)[0, ..., 0], np.asarray(luma)) < 0.01
+    assert error(read(tmp_path, 1)[0, ..., 0] * 255, np.asarray(luma)) < 0.01
 
 
 def test_a_value_range_opens_up_12_bit_frames(tmp_path):
     write_frames(tmp_path, grey(2).astype(np.uint16) * 16)
-    assert np.array_equal(read(tmp_path, 1, options=DataOptions(value_range=(0, 4080)))[..., 0], grey(2))
+    assert error(read(tmp_path, 1, options=DataOptions(value_range=(0, 4080)))[..., 0], grey(2) / 255) < 1e-6
 
 
 def test_photos_are_turned_upright(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastvp.data import store
+from fastvp.data import decoding, store
 from tests.data import layouts
 from tests.data.support import every, load
 
@@ -24,7 +24,7 @@ def stores(cache):
 def test_a_source_is_decoded_once(tmp_path, monkeypatch):
     path = layouts.array_file(tmp_path)
     first = load(path)
-    monkeypatch.delattr(store, "_write")
+    monkeypatch.delattr(store, "write_store")
     assert np.array_equal(every(load(path).test), every(first.test))
     assert len(load(path, (4, 6), split_seed=1).test) == 21
 
@@ -60,7 +60,7 @@ def test_a_truncated_store_is_rebuilt(tmp_path, cache):
 def test_a_store_that_cannot_fit_is_refused_before_decoding(tmp_path, monkeypatch, cache):
     path = layouts.video_file(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
-    monkeypatch.delattr(store, "conform")
+    monkeypatch.delattr(decoding, "conform")
     with pytest.raises(OSError, match=r"100 frames at 2000x2000 need 1\.20 GB.*--cache"):
         load(path, size=(2000, 2000))
     assert not stores(cache)
@@ -80,7 +80,7 @@ def test_a_killed_decode_leaves_nothing_that_looks_complete(tmp_path, cache):
     path = layouts.array_file(tmp_path)
 
     def die_at_the_end():
-        store._sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        decoding._sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
         load(path)
 
     assert in_processes(1, die_at_the_end) == [-signal.SIGKILL]
@@ -91,9 +91,9 @@ def test_a_killed_decode_leaves_nothing_that_looks_complete(tmp_path, cache):
 @forks
 def test_processes_on_a_cold_cache_decode_once(tmp_path, monkeypatch):
     path = layouts.array_file(tmp_path / "data")
-    barrier, write = multiprocessing.get_context("fork").Barrier(3), store._write
+    barrier, write = multiprocessing.get_context("fork").Barrier(3), store.write_store
     monkeypatch.setattr(
-        store, "_write", lambda *given: (write(*given), (tmp_path / f"{os.getpid()}.log").touch())
+        store, "write_store", lambda *given: (write(*given), (tmp_path / f"{os.getpid()}.log").touch())
     )
 
     def read():

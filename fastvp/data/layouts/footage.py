@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from fastvp.data.arrays import array_video, as_field, choose_arrays, find_axes, unit_range
-from fastvp.data.containers import ARRAYS
-from fastvp.data.pictures import PICTURES, VIDEOS, picture_video, sequences, video_file
-from fastvp.data.source import Part, Request, Source, Unreadable, Video, some, split_named
+from fastvp.data.filetypes import MEDIA, PICTURES, TIFFS, VIDEOS, content_of
+from fastvp.data.layouts.own_arrays import add_arrays
+from fastvp.data.ordering import Series
+from fastvp.data.pictures import animation, holds_several, picture_video, sequences
+from fastvp.data.source import Request, Source, Video, some, split_named
+from fastvp.data.stamps import VARIABLE
+from fastvp.data.videos import video_file
 
 
 def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
@@ -21,10 +22,12 @@ def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
 
 
 def find(request: Request) -> Source:
-    notes: list[str] = []
-    videos = _pictures(request, notes)
-    source = Source("footage", videos, notes=notes)
-    _add_arrays(request, source)
+    films = _films(request)
+    pictures, stacks = _pictures(request, films)
+    videos = [video_file(request.name(file), file, request.options) for file in films] + pictures
+    source = Source("footage", videos)
+    notes = source.notes
+    add_arrays(request, source, stacks)
     if not videos:
         raise ValueError(
             f"found no video, numbered frames or array of frames at {request.path}"
@@ -33,67 +36,52 @@ def find(request: Request) -> Source:
     used = {file for video in videos for file in video.files}
     if strays := [request.name(f) for f in request.files if f not in used and f.suffix.lower() in PICTURES]:
         notes.append(f"skipped pictures that are not part of a video: {some(strays)}")
-    for i, video in enumerate(videos):  # train/, val/ and test/ folders are a split
-        folders = Path(request.name(video.files[0])).parts[:-1]
+    for i, video in enumerate(videos):
+        if len(video.parts) > 1 and not video.precut:
+            gaps = some([video.frame_name(part.start) for part in video.parts[1:]], 3)
+            notes.append(f"{video.name}: no clip crosses the gap before {gaps}")
+        folders = Path(request.name(video.files[0])).parts[:-1]  # train/, val/ and test/ are a split
         if split := next(filter(None, map(split_named, folders)), None):
             videos[i] = replace(video, parts=[replace(part, split=split) for part in video.parts])
     return source
 
 
-def _pictures(request: Request, notes: list[str]) -> list[Video]:
-    # A file that is named outright is tried as a video, whatever its suffix.
-    named = request.files == [request.path] and request.path.suffix.lower() not in ARRAYS | PICTURES
-    films = [file for file in request.files if named or file.suffix.lower() in VIDEOS]
-    videos = [video_file(request.name(file), file) for file in films]
+def _films(request: Request) -> list[Path]:
+    if request.files == [request.path] and request.path.suffix.lower() not in MEDIA - VIDEOS:
+        return [] if content_of(request.path) else [request.path]  # a video, whatever its suffix
+    return [file for file in request.files if file.suffix.lower() in VIDEOS]
+
+
+def _pictures(request: Request, films: list[Path]) -> tuple[list[Video], list[Path]]:
+    """The sequences of pictures and the animations as videos, and the TIFF stacks."""
+    videos, several = [], []
     beside = by_folder(films)
     stems = {file.with_suffix(""): file for file in films}
     for folder, files in by_folder(request.files).items():
-        found = sequences(files)
-        for numbered in found:
+        found, whole = _sort_pictures(files, request)
+        several += whole
+        for series in found:
             name = request.name(folder)
             if len(found) > 1:
-                name = request.name(next(iter(numbered.values()))) + " onwards"
-            video = picture_video(name, numbered, request.options)
-            if len(video.parts) > 1:
-                notes.append(f"{name}: no clip crosses the gap in the numbers before {_gaps(video)}")
+                name = request.name(next(iter(series.frames.values()))) + " onwards"
+            video = picture_video(name, series, request.options)
             # Frames beside their video, or in a folder of its name, are the same footage: one split for both.
             twin = stems.get(folder) or (beside[folder][0] if len(beside.get(folder, ())) == 1 else None)
             videos.append(replace(video, unit=request.name(twin)) if twin else video)
-    return videos
+    stacks = [file for file in several if file.suffix.lower() in TIFFS]
+    animations = [file for file in several if file.suffix.lower() not in TIFFS]
+    return videos + [animation(request.name(file), file, request.options) for file in animations], stacks
 
 
-def _gaps(video: Video) -> str:
-    return some([video.files[part.start].name for part in video.parts[1:]], 3)
+def _sort_pictures(files: list[Path], request: Request) -> tuple[list[Series[Path]], list[Path]]:
+    """A folder's sequences, and its files of several pictures.
 
-
-def _add_arrays(request: Request, source: Source) -> None:
-    options = request.options
-    arrays = []
-    for file in request.files:
-        if file.suffix.lower() in ARRAYS:
-            try:
-                chosen = choose_arrays(file, options.array_key)
-                arrays += [(array, find_axes(array, request.channels, options.axes)) for array in chosen]
-            except ValueError as error:
-                if not isinstance(error, Unreadable) and not source.videos:
-                    raise
-                source.notes.append(
-                    f"skipped {Unreadable(error).within(request.name(file))}"
-                )  # such as labels beside videos
-    if not arrays:
-        return
-    source.kind = "footage" if source.videos else "arrays"
-    source.is_field = options.standardise
-    if (
-        options.standardise
-        or options.value_range not in (None, (0, 255))
-        or any(a.dtype != np.uint8 for a, _ in arrays)
-    ):
-        source.dtype = np.float32
-    convert = as_field if options.standardise else unit_range(arrays, options)
-    for array, axes in arrays:
-        name = request.name(array.file) + (f"[{array.key}]" if array.key else "")
-        split = split_named(array.key) or (
-            None if array.file == request.path else split_named(array.file.stem)
-        )
-        source.videos.append(array_video(name, array, axes, convert, Part(split=split)))
+    Files of one family of names are all opened only if its first or last holds several.
+    """
+    families = defaultdict(list)
+    for file in files:
+        if file.suffix.lower() in PICTURES:
+            families[VARIABLE.sub("/", file.name.casefold())].append(file)
+    suspects = [family for family in families.values() if any(map(holds_several, {family[0], family[-1]}))]
+    several = dict.fromkeys(file for family in suspects for file in family if holds_several(file))
+    return sequences([file for file in files if file not in several], request.options), list(several)

@@ -3,16 +3,21 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 from fastvp.data.lists import rows, split_lists
-from fastvp.data.pictures import Numbered, picture_video
+from fastvp.data.ordering import Series
+from fastvp.data.pictures import picture_video
 from fastvp.data.source import Request, Source, Video
 
 _FRAME = re.compile(r"(.+)_(\d{6})\.(?:jpe?g|png)", re.IGNORECASE)
-_SUBJECT = re.compile(r"S(1|5|6|7|8|9|11)_[A-Za-z]")
+_SUBJECT = re.compile(
+    r"S(1|5|6|7|8|9|11)_[A-Za-z][^.]*[._](54138969|55011271|58860488|60457274)$"
+)  # its cameras
 _STEP = 5
 _CLIP = 8  # frames, which a line stands for even where its end comes sooner
 
+Numbered = dict[int, Path]
 Lines = list[tuple[str, int, int]]  # split, start and end
 
 
@@ -66,7 +71,9 @@ def find(request: Request) -> Source | None:
 
 def _video(request: Request, prefix: str, numbered: Numbered) -> Video:
     """The four cameras of one take, whose numbers follow the dot, stay in one split."""
-    return replace(picture_video(prefix, numbered, request.options, _STEP), unit=prefix.partition(".")[0])
+    return replace(
+        picture_video(prefix, Series(numbered), request.options, _STEP), unit=prefix.partition(".")[0]
+    )
 
 
 def _listed(request: Request, prefix: str, numbered: Numbered, lines: Lines) -> Video:

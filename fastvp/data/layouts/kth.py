@@ -8,10 +8,12 @@ import numpy as np
 
 from fastvp.data.arrays import array_video, unit_range
 from fastvp.data.containers import open_arrays
+from fastvp.data.filetypes import VIDEOS
 from fastvp.data.layouts.footage import by_folder
 from fastvp.data.lists import find_lists, lines
-from fastvp.data.pictures import VIDEOS, picture_video, sequences, video_file
+from fastvp.data.pictures import picture_video, sequences
 from fastvp.data.source import Part, Request, Source, Video, some
+from fastvp.data.videos import video_file
 
 _NAME = re.compile(
     r"person(\d\d)_(boxing|handclapping|handwaving|jogging|running|walking)_d\d", re.IGNORECASE
@@ -24,7 +26,9 @@ def find(request: Request) -> Source | None:
         return _from_hickle(request, hickled)
     videos: dict[str, Video] = {}
     for folder, files in by_folder(request.files).items():
-        if (match := _NAME.match(folder.name)) and (numbered := max(sequences(files), key=len, default=None)):
+        if (match := _NAME.match(folder.name)) and (
+            numbered := max(sequences(files, request.options), key=len, default=None)
+        ):
             videos[match[0].lower()] = picture_video(match[0].lower(), numbered, request.options, step=1)
     films = {
         match[0].lower(): file
@@ -38,7 +42,7 @@ def find(request: Request) -> Source | None:
     source = Source("KTH", [])
     ranges = _sequences(request) if films else {}
     for name, file in films.items():
-        videos[name] = replace(video_file(name, file), parts=ranges.get(name, [Part()]))
+        videos[name] = replace(video_file(name, file, request.options), parts=ranges.get(name, [Part()]))
     if whole := [name for name in films if name not in ranges]:
         source.notes.append(
             f"no sequences file gives ranges for these videos, so they are used whole: {some(whole)}"
@@ -78,7 +82,7 @@ def _from_hickle(request: Request, hickled: list[tuple[Path, str, bool]]) -> Sou
     # The `t=40` files hold the same frames, with the starts of 50-frame clips.
     wanted = request.clip_length > 30
     files = {split: file for file, split, long in sorted(hickled, key=lambda found: found[2] == wanted)}
-    source = Source("KTH (MMVP's files)", [], in_time_order=True)
+    source = Source("KTH (MMVP's files)", [], as_bytes=not request.options.sets_values, in_time_order=True)
     for split, file in sorted(files.items()):
         arrays = [array for array in open_arrays(file).values() if len(array.shape) in (3, 4)]
         if len(arrays) != 1:

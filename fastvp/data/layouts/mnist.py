@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fastvp.data.arrays import array_video, choose_arrays, unit_range
-from fastvp.data.containers import reading
+from fastvp.data.containers.array import reading
 from fastvp.data.digits import CANVAS
 from fastvp.data.source import Part, Request, Source
 
@@ -19,12 +19,19 @@ def find(request: Request) -> Source | None:
     fixed = next((file for file in request.files if file.name == "mnist_test_seq.npy"), None)
     if not digits and not fixed:
         return None
-    source = Source("Moving MNIST", [], digits=_read_digits(digits) if digits else None)
+    options = request.options
+    if digits and options.sets_values:
+        raise ValueError(
+            "Moving MNIST's clips are drawn in 0..1; drop --value-range, --standardise and --scale"
+        )
+    source = Source(
+        "Moving MNIST", [], as_bytes=not options.sets_values, digits=_read_digits(digits) if digits else None
+    )
     if fixed:
         (array,) = choose_arrays(fixed, None)
         if len(array.shape) != 4:
             raise ValueError(f"{fixed} has shape {array.shape}, not (frames, clips, height, width)")
-        convert = unit_range([(array, "TNHW")], request.options, usual=(0, 255))
+        convert = unit_range([(array, "TNHW")], options, usual=(0, 255))
         source.videos.append(array_video(fixed.name, array, "TNHW", convert, Part(split="test", stride=None)))
     return source
 

@@ -4,10 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from fastvp.data.filetypes import PICTURES, VIDEOS
 from fastvp.data.layouts.footage import by_folder
 from fastvp.data.lists import rows, split_lists
-from fastvp.data.pictures import PICTURES, VIDEOS, Numbered, picture_video, sequences, video_file
+from fastvp.data.ordering import Series
+from fastvp.data.pictures import picture_video, sequences
 from fastvp.data.source import Part, Request, Source, Video, some
+from fastvp.data.videos import video_file
 
 _ACTIONS = {
     "diving-side": "diving",
@@ -38,18 +41,22 @@ def find(request: Request) -> Source | None:
     others = [folder for folder in folders if folder not in actions and not _action(folder.parent)]
     if len(actions) <= len(others) or not request.path.is_dir():
         return None
+    if not any(
+        file.suffix.lower() in (".avi", ".jpg", ".png") for folder in actions for file in folders[folder]
+    ):
+        return None  # the user's own files, in folders that happen to have an action's name
     source = Source("UCF Sports", [])
-    numbers: dict[str, Numbered] = {}
+    numbers: dict[str, Series[Path]] = {}
     for folder, action in actions.items():
         name = folder.relative_to(action.parent).as_posix()
         films = [file for file in folders[folder] if file.suffix.lower() in VIDEOS]
         if folder == action and films:
             return None  # the user's own videos, in a folder that happens to have an action's name
-        if numbered := max(sequences(folders[folder]), key=len, default=None):
+        if numbered := max(sequences(folders[folder], request.options), key=len, default=None):
             video = picture_video(name, numbered, request.options)
             numbers[name] = numbered
         elif films:
-            video = video_file(name, films[0])
+            video = video_file(name, films[0], request.options)
         else:
             source.notes.append(f"skipped {name}: it has no video or numbered frames")
             continue
@@ -63,7 +70,7 @@ def find(request: Request) -> Source | None:
     return source
 
 
-def _follow_lists(request: Request, source: Source, numbers: dict[str, Numbered]) -> None:
+def _follow_lists(request: Request, source: Source, numbers: dict[str, Series[Path]]) -> None:
     """Give each video the clips that STRPM's lists name. Their paths count by the last two parts."""
     listed: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for split, file in split_lists(request).items():
@@ -90,8 +97,8 @@ def _follow_lists(request: Request, source: Source, numbers: dict[str, Numbered]
     )
 
 
-def _listed(video: Video, numbered: Numbered | None, splits: dict[str, list[int]]) -> Video:
-    positions = {number: i for i, number in enumerate(numbered or ())}
+def _listed(video: Video, numbered: Series[Path] | None, splits: dict[str, list[int]]) -> Video:
+    positions = {number: i for i, number in enumerate(numbered.frames if numbered else ())}
     parts: list[Part] = []
     for split, firsts in splits.items():
         starts = sorted(positions[n] for n in firsts if n in positions) if numbered else sorted(firsts)

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fastvp.data.containers import Array, open_arrays
-from fastvp.data.pickled import load_arrays
+from fastvp.data.containers import open_arrays
+from fastvp.data.containers.array import Array
+from fastvp.data.containers.pickled import load_arrays
+from fastvp.data.options import DataOptions
 from fastvp.data.source import Frames, Part, Request, Source, Unreadable, Video
+from fastvp.data.values import convert_picture
 
 _FOLDER = re.compile(r"ucf_prediction_\d+to\d+_filter_(?:(easy|intermediate|hard)_)?(train|test)")
 _HDF5 = re.compile(r"ucf_prediction_official_(train|test)\.h5")
@@ -32,7 +35,7 @@ def find(request: Request) -> Source | None:
         return len(_load(next(iter(pickled))))
 
     videos = [
-        _clip(request.name(file), file, partial(_load, file), split, None, usual_length)
+        _clip(request.name(file), file, partial(_load, file), split, None, usual_length, request.options)
         for file, split in pickled.items()
     ]
     return Source("UCF Sports (MMVP's clips)", videos)
@@ -61,7 +64,15 @@ def _hdf5_clips(request: Request, files: list[Path]) -> list[Video]:
     def clip(array: Array) -> Video:
         split = "train" if array.file.stem.endswith("train") else "test"
         name = f"{request.name(array.file)}[{array.key}]"
-        return _clip(name, array.file, lambda: array[...], split, array.shape[0] if array.shape else 0, None)
+        return _clip(
+            name,
+            array.file,
+            lambda: array[...],
+            split,
+            array.shape[0] if array.shape else 0,
+            None,
+            request.options,
+        )
 
     return [clip(array) for file in files for array in open_arrays(file).values()]
 
@@ -73,17 +84,18 @@ def _clip(
     split: str | None,
     length: int | None,
     estimate: Callable[[], int] | None,
+    options: DataOptions,
 ) -> Video:
     def read(start: int) -> Frames:
         frames = load()
         if frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
             raise Unreadable(f"{file.name} holds shape {frames.shape}, not (T, H, W, 3)")
-        if frames.dtype != np.uint8:
+        if frames.dtype != np.uint8 and not (options.value_range or options.is_field):
             if not (frames.min() >= 0 and frames.max() <= 255) or 0 < frames.max() <= 1:
                 raise Unreadable(
                     f"{file.name} holds values from {frames.min():g} to {frames.max():g}, not 0..255"
                 )
             frames = np.rint(frames).astype(np.uint8)
-        yield from frames[start:, ..., ::-1].transpose(0, 3, 1, 2)
+        yield from convert_picture(frames[start:, ..., ::-1].transpose(0, 3, 1, 2), 255, options, file)
 
     return Video(name, [file], read, length, [Part(split=split, stride=None)], precut=True, estimate=estimate)

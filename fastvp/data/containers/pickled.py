@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fastvp.data.containers import npy_header, reading
+from fastvp.data.containers.array import reading
+from fastvp.data.containers.npy import npy_header
 
 
 class _Record:

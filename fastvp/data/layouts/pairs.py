@@ -1,18 +1,21 @@
-"""TaxiBJ as OpenSTL packs it: each clip's inputs and targets in two arrays, in -1..1."""
+"""A .npz with each clip's inputs and targets in two arrays, as OpenSTL packs TaxiBJ."""
 
 from contextlib import suppress
 from itertools import islice
 
-import numpy as np
-
-from fastvp.data.arrays import Convert, array_video, unit_range
-from fastvp.data.containers import Array, open_arrays
+from fastvp.data.arrays import array_video, unit_range
+from fastvp.data.containers import open_arrays
+from fastvp.data.containers.array import Array
 from fastvp.data.source import SPLITS, Frames, Part, Request, Source, Unreadable, Video
+from fastvp.data.values import Convert
 
 _AXES = "NTCHW"
+_TAXIBJ = (4, 2, 32, 32)  # frames, inflow and outflow, and the grid over Beijing
 
 
 def find(request: Request) -> Source | None:
+    if request.options.array_key or request.options.axes not in (None, _AXES):
+        return None
     for file in request.files:
         if file.name == "dataset.npz" or (file == request.path and file.suffix.lower() == ".npz"):
             with suppress(Unreadable):  # it is then named as an array that can't be read
@@ -22,15 +25,20 @@ def find(request: Request) -> Source | None:
 
 
 def _source(request: Request, arrays: dict[str, Array]) -> Source | None:
-    flows = {key: array for key, array in arrays.items() if len(array.shape) == 5 and array.shape[2] == 2}
+    flows = {key: a for key, a in arrays.items() if len(a.shape) == 5 and a.shape[2] in (2, request.channels)}
     pairs = {s: (flows[f"X_{s}"], flows[f"Y_{s}"]) for s in SPLITS if {f"X_{s}", f"Y_{s}"} <= flows.keys()}
     if not pairs:
         return None
+    halves = [array for pair in pairs.values() for array in pair]
+    file = halves[0].file
+    named = file.name == "dataset.npz" or "taxi" in file.name.lower()
+    on_its_grid = all(array.shape[1:] == _TAXIBJ for array in halves)
+    is_taxibj = named and (on_its_grid or file.parent.name.lower() == "taxibj")
     convert = unit_range(
-        [(a, _AXES) for pair in pairs.values() for a in pair], request.options, usual=(-1, 1)
+        [(array, _AXES) for array in halves], request.options, (-1, 1) if is_taxibj else None
     )
     videos = [_joined(split, *pair, convert) for split, pair in pairs.items()]
-    return Source("TaxiBJ", videos, np.float32, in_time_order=True)
+    return Source("TaxiBJ" if is_taxibj else "arrays", videos, in_time_order=True, takes_array_options=True)
 
 
 def _joined(split: str, inputs: Array, targets: Array, convert: Convert) -> Video:
