@@ -52,5 +52,5 @@ setup(
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel},
     packages=sorted({*find_packages(include=["fastvp*"]), *LINKED, *FAMILIES}),
     package_dir=LINKED,
-    package_data={"fastvp": ["py.typed"], "": ["*.h", "*.cpp", "*.cu"]},
+    package_data={"fastvp": ["py.typed"], "fastvp.ops.core": ["tuned/*.json"], "": ["*.h", "*.cpp", "*.cu"]},
 )

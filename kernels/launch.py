@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from fastvp.runtime.launches import submit
 
 
@@ -34,7 +32,7 @@ def _specialisation(value: Any, parameter: _Parameter) -> object:
     """What Triton compiles in of an argument: its type, and whether it is 1 or divisible by 16."""
     if parameter.constant or value is None:
         return value
-    if isinstance(value, Tensor):
+    if hasattr(value, "data_ptr"):
         return value.dtype, parameter.specialised and value.data_ptr() % 16 == 0
     if type(value) is not int:
         return type(value).__name__

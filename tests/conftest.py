@@ -63,3 +63,30 @@ def no_tf32():
 @pytest.fixture
 def gxx():
     return shutil.which("g++") or pytest.skip("needs g++")
+
+
+@pytest.fixture(autouse=True)
+def no_plan_outlives_its_test():
+    """A test may change the constants that a plan was recorded under."""
+    from fastvp.ops.core.registration import forget_plans
+
+    forget_plans()
+
+
+@pytest.fixture
+def card(device, tmp_path, monkeypatch):
+    """A GPU, or else the interpreter playing one, with no verdict or tuning table yet."""
+    from fastvp.ops.core import first_use, tables, verdicts
+    from fastvp.ops.core.backends import machine
+
+    pytest.importorskip("triton")
+    monkeypatch.setattr(machine, "interpreter_as_gpu", device.type == "cpu")
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path / "fastvp")
+    monkeypatch.setattr(tables, "cache_folder", lambda: tmp_path / "fastvp")
+    monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(first_use, "_warned", set())
+    monkeypatch.setattr(first_use, "_may_time", lambda device: False)
+    caches = verdicts.verdicts_of, tables.table_of
+    [cache.cache_clear() for cache in caches]
+    yield torch.device("cuda", 0) if device.type == "cuda" else device
+    [cache.cache_clear() for cache in caches]

@@ -2,14 +2,16 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from fastvp import diagnosis
 from fastvp.cli import app
+from fastvp.diagnosis import ops as diagnosis
 from fastvp.ops.core.dispatch import OPS, backend, record, state
+from fastvp.ops.core.samples import samples
 from fastvp.ops.motion.resize_matrices import resize_matrices
 
 
@@ -18,7 +20,7 @@ def doctor(*arguments):
 
 
 def test_reports_every_op_and_each_of_its_implementations(device):
-    result = doctor()
+    result = doctor("mmvp-ucf-mini", "--size", "64x64")
     assert result.exit_code == 0, result.output
     assert f"PyTorch {torch.__version__}" in result.output and f"Device {device}" in result.output
     for name, op in OPS.items():
@@ -27,15 +29,14 @@ def test_reports_every_op_and_each_of_its_implementations(device):
         assert {row[1], *re.findall(r"not (\w+): \w", row[2])} - {"reference"} == set(op.public_names)
 
 
-@pytest.mark.parametrize("name", diagnosis.samples())
+@pytest.mark.parametrize("name", samples())
 def test_names_and_checks_the_implementation_that_really_runs(name, device):
-    sample = diagnosis.samples()[name]
-    with record() as checked:
-        finding = diagnosis.examine(name, sample, device, torch.bfloat16)
+    sample = samples()[name]
+    finding = diagnosis.examine(sample, device, torch.bfloat16)
     with backend("auto"), record() as usual:
-        diagnosis._run(sample, device, torch.bfloat16)
+        diagnosis.run_sample(sample, device, torch.bfloat16)
     assert finding.fault is None
-    assert (name, finding.implementation) in set(usual) & set(checked)
+    assert (name, finding.implementation) in usual
 
 
 def wrong_gradient(y):
@@ -56,13 +57,13 @@ def crash(y):
     ],
 )
 def test_a_faulty_op_fails_and_the_rest_are_still_checked(monkeypatch, spoil, message):
-    def faulty(logits):
-        y = resize_matrices(logits, (8, 8), (4, 4))
+    def faulty(logits, grid, size):
+        y = resize_matrices(logits, grid, size)
         return y if state.backend == "reference" else spoil(y)
 
-    real = diagnosis.samples()
-    samples = {"resize_matrices": (faulty, real["resize_matrices"][1]), "dwconv2d": real["dwconv2d"]}
-    monkeypatch.setattr(diagnosis, "samples", lambda: samples)
+    real = samples()
+    few = {"resize_matrices": replace(real["resize_matrices"], call=faulty), "dwconv2d": real["dwconv2d"]}
+    monkeypatch.setattr("fastvp.ops.core.samples.samples", lambda: few)
     result = doctor("--device", "cpu")
     assert result.exit_code == 1
     assert f"FAILED: {message}" in result.output and "Failed: resize_matrices." in result.output

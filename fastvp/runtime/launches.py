@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 
 class Launch(Protocol):
@@ -23,7 +23,10 @@ class Launch(Protocol):
     def binary(self) -> str:
         """A text that is equal only for launches that run the same machine code."""
 
-    def compile(self) -> None:
+    def _replace(self, *, args: tuple[Any, ...]) -> Self:
+        """The same launch with other arguments. In place of a tensor, its `dtype` and `data_ptr()` will do."""
+
+    def compile(self) -> object:
         """Compile for the current device, into the cache. Several threads may do so at once."""
 
     def starter(self) -> Callable[[Sequence[Any]], None]:

@@ -6,12 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-# The three imports are in PyTorch's own manual, and have no public names.
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+# These are in PyTorch's own manual, and have no public names.
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
 
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _HAS_TRANSFORM_FLAG = hasattr(torch._C, "_are_functorch_transforms_active")
@@ -75,6 +84,15 @@ def has_saved_tensor_hooks() -> bool:
     """Whether a checkpoint or offloading decides what autograd keeps. Where PyTorch won't say, yes."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return top is None or top(True) is not None
+
+
+def mutates(operator: Any) -> bool:
+    """Whether an ATen operator writes to an argument. Where its schema is hidden, its name tells."""
+    schema = getattr(operator, "_schema", None)
+    name, _, overload = operator.__name__.partition(".")
+    return (
+        schema.is_mutable if schema else name.endswith("_") or "out" in overload or "grad_input" in overload
+    )
 
 
 def write_count(x: Tensor) -> int:

@@ -1,11 +1,16 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fastvp.ops.composition import torch_path
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.composition.stream_compose import stream_compose
 from fastvp.ops.composition.warp import warp
+from fastvp.ops.core.miniatures import Draw
+from fastvp.ops.core.registration import OPERATORS
 from fastvp.ops.core.samples import Arguments, Sample
 
 
@@ -119,3 +124,40 @@ WARP = Sample(
 
 
 SAMPLES = [COMPOSE, STREAM_COMPOSE, WARP]
+
+
+def _logits(draw: Draw, like: Tensor) -> Tensor:
+    return draw(like, "b.ss", scale=2)
+
+
+def _compose(draw: Draw, sources: Tensor, past: Tensor, future: Tensor) -> Any:
+    return draw(sources, "b.s"), _logits(draw, past), _logits(draw, future)
+
+
+def _compose_backward(
+    draw: Draw, grad: Tensor, past: Tensor, future: Tensor, _: Tensor, states: Tensor, *__: Any
+) -> Any:
+    """Backward relies on identities between the saved tensors, so they come from a real forward pass."""
+    sources, past, future = _compose(draw, states, past, future)
+    return draw(grad, "b.s"), past, future, *OPERATORS["compose"].body(sources, past, future, torch_path)
+
+
+def _absorb_rows(
+    draw: Draw,
+    moved: Tensor,
+    moved_mass: Tensor,
+    statistics: Tensor,
+    logits: Tensor,
+    state: Tensor,
+    mass: Tensor,
+) -> Any:
+    # Small sums so far, so that what the rows add is not lost beside them.
+    sums = (
+        draw(moved, "b.s", 1 / 64),
+        draw(moved_mass, "b.s", 1 / 64, True),
+        draw(statistics, "b", positive=True),
+    )
+    return *sums, _logits(draw, logits), draw(state, "b.s"), draw(mass, "b.s", positive=True)
+
+
+MINIATURES = {"compose": _compose, "compose_backward": _compose_backward, "absorb_rows": _absorb_rows}

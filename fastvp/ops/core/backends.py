@@ -33,6 +33,11 @@ class _Machine:
 machine = _Machine()
 
 
+def checks_kernels(device: torch.device) -> bool:
+    """Whether kernels on this device go through plans and the first-use check."""
+    return device.type == "cuda" or (machine.interpreter_as_gpu and machine.interpreting)
+
+
 class Backend(Protocol[Path]):
     """One implementation of a family of ops."""
 

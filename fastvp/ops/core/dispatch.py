@@ -109,6 +109,18 @@ def record() -> AbstractContextManager[Log]:
     return state.recording.block([])
 
 
+class Explained(list[tuple[str, str]]):
+    """A record that also holds, for each op's latest call, what "auto" had against each implementation."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[str, dict[str, str | None]] = {}
+
+
+def explained() -> AbstractContextManager[Explained]:
+    """`record`, with reasons."""
+    return state.recording.block(Explained())
+
+
 def reference_only() -> bool:
     """Whether all work goes through plain PyTorch: by choice, or for a tracer or transform that needs it."""
     return state.backend == "reference" or is_exporting() or torch.jit.is_tracing() or is_transforming()
@@ -159,7 +171,17 @@ class Op:
         chosen = self.peek(*args)
         if not torch.compiler.is_compiling() and (log := state.log) is not None:
             log.append((self.name, self.backends[chosen].public_name if chosen in self.backends else chosen))
+            if isinstance(log, Explained):
+                log.reasons[self.name] = {
+                    name: self._why_not(name, log[-1][1], *args) for name in self.public_names
+                }
         return chosen
+
+    def _why_not(self, name: str, chosen: str, *args: Any) -> str | None:
+        candidate = self.named(name, args[0].device.type)
+        if candidate is None or name == chosen:
+            return None
+        return self.passed_over(candidate, *args) or f"{chosen} comes first"
 
     def peek(self, *args: Any) -> str:
         """`choose`, for a caller that only plans ahead: nothing is recorded."""

@@ -2,35 +2,107 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from fastvp.ops.core.backends import Backends, architecture
+from fastvp.ops.core.backends import Backend, Backends, architecture, checks_kernels
+from fastvp.ops.core.dispatch import OPS, BackendError, state
+from fastvp.ops.core.first_use import Call, KernelWarning, UndecidedError, choose
+from fastvp.ops.core.plans import Plan, signature
+from fastvp.ops.core.tables import precision_flags
+from fastvp.runtime.launches import intercepted
 from fastvp.runtime.torch_private import without_autocast
 
+#: An operator forgets its plans when it has this many, as it would on frames of ever new sizes.
+_MOST_PLANS = 1024
 
-@dataclass(frozen=True, eq=False)
+
 class Operator:
     """What is behind `torch.ops.fastvp.NAME`. The body's last argument is a path of one of the backends."""
 
-    name: str
-    body: Callable[..., Any]
-    backends: Backends[Any]
+    #: Takes every call that would launch kernels, inside `diverted`.
+    diversion: ClassVar[Callable[[Call], Any] | None] = None
 
-    def run(self, *args: Any) -> Any:
+    def __init__(self, name: str, body: Callable[..., Any], backends: Backends[Any]) -> None:
+        self.name, self.body, self.backends = name, body, backends
+        self.plans: dict[object, Plan | None] = {}
+
+    def run(self, *arguments: Any) -> Any:
         """Run the body on the backend that the last argument names."""
-        *args, name = args  # type: ignore[assignment]
-        x, backend = args[0], self.backends.by_name[name]
-        return self.body(*args, backend.paths(architecture(x.device) if backend.launches else 0)[0])
+        args, backend = arguments[:-1], self.backends.by_name[arguments[-1]]
+        if not backend.launches:
+            return self.body(*args, backend.paths(0)[0])
+        device = args[0].device
+        if intercepted() or not checks_kernels(device):
+            return self.body(*args, backend.paths(architecture(device))[0])
+        if Operator.diversion is not None:
+            return Operator.diversion(self._call(args, backend))
+        demanded = state.backend in ("fused", backend.public_name)
+        key = (
+            signature(args),
+            device,
+            demanded,
+            precision_flags(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+        try:
+            plan = self.plans[key]
+        except KeyError:
+            plan = self._choose(key, self._call(args, backend), demanded)
+        if plan is not None:
+            return plan(args)
+        self._correct_the_record(backend)
+        return self.body(*args, self.backends.pytorch)
+
+    def _call(self, args: Sequence[Any], backend: Backend[Any]) -> Call:
+        return Call(
+            self.name, self.body, args, backend.paths(architecture(args[0].device)), self.backends.pytorch
+        )
+
+    def _choose(self, key: object, call: Call, demanded: bool) -> Plan | None:
+        try:
+            plan = choose(call, demanded)
+        except UndecidedError as reason:
+            if demanded:
+                raise BackendError(f"{self.name} can't run yet: {reason}") from None
+            warnings.warn(f"PyTorch runs this call of {self.name}: {reason}.", KernelWarning, stacklevel=2)
+            return None
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans.clear()
+        self.plans[key] = plan
+        return plan
+
+    def _correct_the_record(self, backend: Backend[Any]) -> None:
+        """Dispatch has just recorded the backend that PyTorch now stands in for."""
+        if (log := state.log) and not self.name.endswith("_backward"):
+            op, served = log[-1]
+            if served == backend.public_name and OPS[op].backends is self.backends.by_name:
+                log[-1] = op, "torch"
 
 
 OPERATORS: dict[str, Operator] = {}
+
+
+def forget_plans() -> None:
+    """Make every operator choose again, as after a change to the verdicts or the tuning table."""
+    for each in OPERATORS.values():
+        each.plans.clear()
+
+
+@contextmanager
+def diverted(handler: Callable[[Call], Any]) -> Iterator[None]:
+    """Hand each call of a GPU backend, from any thread, to `handler`, which returns its results."""
+    previous, Operator.diversion = Operator.diversion, handler
+    try:
+        yield
+    finally:
+        Operator.diversion = previous
 
 
 def refuse_double_backward(ctx: Any, *_: Any) -> None:

@@ -1,7 +1,11 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
-import torch
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from fastvp.ops.core.miniatures import Draw
 from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.norm.batch_norm_act import batch_norm_act
 from fastvp.ops.norm.group_norm_silu import group_norm_silu
@@ -88,3 +92,62 @@ GROUP_NORM_SILU = Sample(
 
 
 SAMPLES = [BATCH_NORM_ACT, GROUP_NORM_SILU]
+
+
+def _images(draw: Draw, x: Tensor | None) -> Any:
+    """Channels last. Bare rows are cut as space is, to leave enough for a variance."""
+    return None if x is None else draw(x, "b" * (x.dim() > 2) + "s" * max(x.dim() - 2, 1))
+
+
+def _upscaled(draw: Draw, like: Tensor | None, x: Tensor, upscale: int) -> Tensor | None:
+    """Shaped as the result for x."""
+    return draw(like, shape=(len(x), x.shape[1] * upscale, x.shape[2] * upscale))
+
+
+def _batch_norm(
+    draw: Draw, x: Tensor, weight: Tensor, bias: Tensor, residual: Any, mean: Any, var: Any, *rest: Any
+) -> Any:
+    vectors = draw(weight), draw(bias)
+    return _images(draw, x), *vectors, _images(draw, residual), draw(mean), draw(var, positive=True), *rest
+
+
+def _batch_norm_backward(
+    draw: Draw, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, *rest: Any
+) -> Any:
+    return (
+        _images(draw, grad),
+        _images(draw, x),
+        draw(weight),
+        draw(bias),
+        draw(moments, positive=True),
+        *rest,
+    )
+
+
+def _group_norm(
+    draw: Draw, x: Tensor, weight: Tensor, bias: Tensor, shift: Tensor, residual: Any, *rest: Any
+) -> Any:
+    x = _images(draw, x)
+    return x, draw(weight), draw(bias), draw(shift), _upscaled(draw, residual, x, rest[-1]), *rest
+
+
+def _group_norm_backward(
+    draw: Draw,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    moments: Tensor,
+    offset: Tensor,
+    *rest: Any,
+) -> Any:
+    x, statistics = _images(draw, x), (draw(moments, ".b", positive=True), draw(offset, "b"))
+    return _upscaled(draw, grad, x, rest[-1]), x, draw(weight), draw(bias), *statistics, *rest
+
+
+MINIATURES = {
+    "batch_norm_act": _batch_norm,
+    "batch_norm_act_backward": _batch_norm_backward,
+    "group_norm_silu": _group_norm,
+    "group_norm_silu_backward": _group_norm_backward,
+}
