@@ -53,7 +53,7 @@ def activated_product(x, out, steps, FAULT: tl.constexpr):
     """The left operand passes through registers, for its activation."""
     rows, depth, columns = tl.arange(0, 128)[:, None], tl.arange(0, 32), tl.arange(0, 32)[None, :]
     total = tl.zeros((128, 32), tl.float32)
-    for step in range(steps):
+    for step in range(9):  # ptxas serialises the products of a loop that may not run
         inside = (rows + step) % steps > depth[None, :] // 8
         a = tl.load(x + step * 8192 + rows * 32 + depth[None, :], inside, 0.0)
         b = tl.load(x + step * 8192 + 4096 + depth[:, None] * 32 + columns)
