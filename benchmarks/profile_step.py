@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from fastvp.bench.cases import select
 from fastvp.bench.contenders import contenders
-from fastvp.bench.trial import Trial, draw_wanted
+from fastvp.bench.trial import Trial, draw_targets
 from fastvp.bench.work import count
 
 
@@ -21,10 +21,10 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     for case in cases:
-        workload = case.build(ours=True)
+        workload = case.build(extras=True)
         ours = next(contender for contender in contenders(case, device) if contender.name == "fastvp")
         trial = Trial(
-            ours, workload, case.mode, draw_wanted(case.mode, count(case, workload).outputs, device), device
+            ours, workload, case.mode, draw_targets(case.mode, count(case, workload).outputs, device), device
         )
         trial.sample(2)
         with profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * gpu) as profiler:

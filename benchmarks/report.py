@@ -6,16 +6,16 @@ from pathlib import Path
 from urllib.parse import quote
 
 from benchmarks import tables
-from benchmarks.tables import Rows, section
+from benchmarks.tables import Rows
 from fastvp.bench import results
 from fastvp.runtime.files import atomic_write
 
 ROOT = Path(__file__).resolve().parents[1]
 CAPTIONS = {
-    "speed-up": "Speed-up over the reference and tuned PyTorch",
-    "memory": "Inference memory against resolution",
-    "floor": "Share of the floor",
-    "sweep": "Speed-up on the sweep",
+    "speed-up": "speed-ups",
+    "memory": "memory against resolution",
+    "floor": "share of the floor",
+    "sweep": "the sweep",
 }
 
 
@@ -27,18 +27,24 @@ def _devices(root: Path) -> dict[Path, tuple[str, Rows]]:
 
 
 def _plotted(source: Path, rows: Rows) -> dict[str, tuple[str, Rows]]:
-    """Each plot that has something to show: its path under docs/, and its rows."""
-    presets = section(rows, "large") or section(rows, "small")
-    series = {
-        name: row for name, row in presets.items() if name.startswith("infer/") and "-float32" not in name
+    """Each plot that has two rows or more: its path under docs/, and its rows."""
+    presets = {
+        name: row for name, row in rows.items() if not name.startswith(("sweep/", "small/", "command/"))
     }
+    series = [
+        (name, row)
+        for name, row in tables.starting(rows, "infer/mmvp-ucf/").items()
+        if "-float32" not in name and results.figure(row, "fastvp", "peak_bytes")
+    ]
     chosen = {
         "speed-up": {name: row for name, row in presets.items() if results.speedup(row, "tuned")},
-        "memory": {name: row for name, row in series.items() if results.figure(row, "fastvp", "peak_bytes")},
+        "memory": dict(sorted(series, key=lambda item: item[1]["shapes"][0][-2:])),
         "floor": {name: row for name, row in presets.items() if results.speedup(row, "floor")},
-        "sweep": {name: row for name, row in section(rows, "sweep").items() if results.speedup(row, "tuned")},
+        "sweep": tables.drawn(rows),
     }
-    return {kind: (f"plots/{source.stem}-{kind}.svg", shown) for kind, shown in chosen.items() if shown}
+    return {
+        kind: (f"plots/{source.stem}-{kind}.svg", shown) for kind, shown in chosen.items() if len(shown) > 1
+    }
 
 
 def _between(path: Path, marker: str, content: str) -> str:
@@ -64,10 +70,13 @@ def pages(root: Path = ROOT) -> dict[Path, str]:
 
 
 def write(root: Path = ROOT) -> None:
+    """Rewrite the pages and the plots."""
     from benchmarks.plots import draw  # `pages` needs no Matplotlib
 
     texts = pages(root)
     for source, (device, rows) in _devices(root).items():
+        for kind in CAPTIONS:  # a plot may have lost its rows
+            (root / "docs" / "plots" / f"{source.stem}-{kind}.svg").unlink(missing_ok=True)
         for kind, (path, shown) in _plotted(source, rows).items():
             draw(kind, device, shown, root / "docs" / path)
     for page, text in texts.items():

@@ -65,25 +65,32 @@ class Case:
     #: Settings at which the result is checked if the reference does not fit at the real ones.
     smaller: Mapping[str, Any] = field(default_factory=dict)
     #: Settings that fastvp gets and the baselines do not. They must leave the results as they are.
-    ours: Mapping[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether both sides may also run in float32, so that each is timed in its best precision.
+    any_precision: bool = False
+    #: False if a call depends on Python state, which a CUDA graph would not replay.
+    graphs: bool = True
+    #: The seed that a sweep's case was drawn from.
+    seed: int | None = None
 
     @property
     def group(self) -> str:
-        """Which set the case is in: small, sweep or large."""
+        """Which set the case is in: small, sweep, host or large."""
         first = self.name.partition("/")[0]
-        return first if first in ("small", "sweep") else "large"
+        return first if first in ("small", "sweep", "host") else "large"
 
-    def build(self, ours: bool = False) -> Workload:
-        """The same workload on every call."""
+    def build(self, extras: bool = False) -> Workload:
+        """The workload, with or without fastvp's extra settings. Its values are the same on every call."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            workload = self.builder(**self.settings, **(self.ours if ours else {}))
+            workload = self.builder(**self.settings, **(self.extras if extras else {}))
         workload.module.train(self.mode != "forward")
         return workload
 
     def describe(self) -> str:
+        """The builder and its settings, as one line."""
         settings = (
             f"{name}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}"
-            for name, value in {**self.settings, **self.ours}.items()
+            for name, value in {**self.settings, **self.extras}.items()
         )
         return " ".join([self.builder.__name__, *settings])

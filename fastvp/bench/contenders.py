@@ -1,6 +1,6 @@
 """Who is timed: fastvp, its PyTorch paths alone, the reference, and the variants that make tuned PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -15,27 +15,37 @@ NAMES = (
     "compiled",
     "fastvp",
     "fastvp-graphs",
+    "plain",
     "torch",
 )
+#: Ends the name of a contender's float32 twin, in a case that allows any precision.
+FLOAT32 = "-float32"
 
 
 def is_ours(name: str) -> bool:
     """Whether a contender runs fastvp's code. The others are baselines."""
-    return name.startswith(("fastvp", "torch"))
+    return name.startswith(("fastvp", "plain", "torch"))
 
 
 @dataclass(frozen=True)
 class Contender:
+    """One way to run a case. `extras` says whether it gets the case's settings for fastvp alone."""
+
     name: str
     backend: str
     dtype: torch.dtype
     layout: Layout
     graphs: bool = False
     compiled: bool = False
+    extras: bool = False
 
     @property
     def baseline(self) -> bool:
         return not is_ours(self.name)
+
+    def is_among(self, names: Collection[str]) -> bool:
+        """Whether it is chosen. A float32 twin is chosen with its original."""
+        return self.name.removesuffix(FLOAT32) in names
 
 
 def contenders(case: Case, device: torch.device, layouts: Sequence[Layout] = LAYOUTS) -> list[Contender]:
@@ -45,17 +55,23 @@ def contenders(case: Case, device: torch.device, layouts: Sequence[Layout] = LAY
     """
     gpu = device.type == "cuda"
     stock = Contender("reference", "reference", case.dtype, case.layout)
+    ours = replace(stock, name="fastvp", backend="auto", extras=True)
+    variants = [replace(stock, name=f"eager-{layout}", layout=layout) for layout in layouts]
+    variants += [replace(stock, name=f"graphs-{layout}", layout=layout, graphs=True) for layout in layouts]
+    variants += [replace(stock, name="compiled", graphs=gpu, compiled=True)]
+    variants += [ours, replace(ours, name="fastvp-graphs", graphs=True)]
     found = [replace(stock, dtype=torch.float32, layout="contiguous")]
-    for layout in layouts:
-        if gpu or (case.dtype, layout) != (torch.float32, "contiguous"):  # else it is the reference again
-            found.append(replace(stock, name=f"eager-{layout}", layout=layout))
-    if gpu:
-        found += [replace(stock, name=f"graphs-{layout}", layout=layout, graphs=True) for layout in layouts]
-    found.append(replace(stock, name="compiled", graphs=gpu, compiled=True))
-    found.append(replace(stock, name="fastvp", backend="auto"))
-    if gpu:
-        found.append(replace(stock, name="fastvp-graphs", backend="auto", graphs=True))
-    return [*found, replace(stock, name="torch", backend="torch")]
+    for variant in variants:
+        if variant.graphs and not (gpu and (case.graphs or variant.baseline)):
+            continue
+        found.append(variant)
+        if case.any_precision and case.dtype != torch.float32:
+            found.append(replace(variant, name=variant.name + FLOAT32, dtype=torch.float32))
+    if not gpu:  # on a GPU these differ from the reference by cudnn.benchmark
+        found[1:] = [each for each in found[1:] if replace(each, name="reference") != found[0]]
+    if case.extras:
+        found.append(replace(ours, name="plain", extras=False))
+    return [*found, replace(ours, name="torch", backend="torch")]
 
 
 def choose_names(
@@ -68,10 +84,11 @@ def choose_names(
     if patterns:
         return {name for name in NAMES if any(fnmatchcase(name, pattern) for pattern in patterns)}
     names = set(NAMES)
-    quick_to_compile = device.type == "cuda" and "preset" not in case.settings and case.group != "sweep"
+    is_model = "preset" in case.settings or case.group == "host"
+    quick_to_compile = device.type == "cuda" and not is_model and case.group != "sweep"
     if not (full or quick_to_compile):
         names.remove("compiled")
-    if case.group == "sweep":
+    if case.group in ("sweep", "host"):
         names.remove("torch")
     if case.name.startswith("sweep/tiny/"):  # these measure dispatch, which a graph would hide
         names = {name for name in names if "graphs" not in name and name != "compiled"}

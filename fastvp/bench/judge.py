@@ -26,6 +26,7 @@ class Judge:
     """Compares each result with the first: the reference's, unless that did not fit."""
 
     def __init__(self, rounds: bool) -> None:
+        """`rounds` says whether the case computes in 16 bits or TF32."""
         self.limits = ROUNDED if rounds else EXACT
         self.rounds = rounds
         self.truth: dict[str, Tensor] = {}

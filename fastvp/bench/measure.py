@@ -13,10 +13,10 @@ import torch
 from fastvp.bench import memory, results
 from fastvp.bench.case import Case
 from fastvp.bench.clock import synchronize
-from fastvp.bench.contenders import LAYOUTS, Contender, contenders
+from fastvp.bench.contenders import FLOAT32, LAYOUTS, Contender, contenders
 from fastvp.bench.floor import floor
 from fastvp.bench.judge import Judge
-from fastvp.bench.trial import Trial, draw_wanted
+from fastvp.bench.trial import Trial, draw_targets
 from fastvp.bench.work import count
 from fastvp.ops.core.dispatch import OPS, record
 from fastvp.runtime.memory import available, bounded, is_exhausted
@@ -29,7 +29,8 @@ SLOW = 0.25
 #: On the CPU, a call shorter than this follows an untimed one, so that it finds the caches and the allocator as
 #: it leaves them, like in a training loop, and not as another contender did.
 SETTLED = 1.0
-#: On the CPU a first call that takes this many seconds, and more than the row's budget, is the only sample.
+#: On the CPU, fastvp's first call is its only sample if it takes this many seconds, and more than the row's budget.
+#: A baseline is always warmed up.
 VERY_SLOW = 15
 #: The reference needs this much more than its forward tensors: gradients, workspaces and the allocator's waste.
 HEADROOM = 1.5
@@ -86,7 +87,7 @@ class Contest:
         _release(device)
         self.case, self.device, self.keep, self.workload = case, device, keep, case.build()
         self.work = count(case, self.workload)
-        self.wanted = draw_wanted(case.mode, self.work.outputs, device)
+        self.targets = draw_targets(case.mode, self.work.outputs, device)
         self.judge = Judge(rounds=device.type == "cuda" or case.dtype != torch.float32)
         self.entries: dict[str, Entry] = {}
         self.checked_on = case.describe()
@@ -94,13 +95,16 @@ class Contest:
         weights = [p for p in self.workload.module.parameters() if p.dim() > 3]
         everyone = contenders(case, device, LAYOUTS if self.workload.channels or weights else LAYOUTS[:1])
         # The check needs the reference, and PyTorch's own error where results are rounded.
-        needed = {contender.name for contender in everyone[: 1 + self.judge.rounds]}
+        chosen = [contender for contender in everyone if contender.is_among(names)]
+        needed = everyone[: 1 + self.judge.rounds]
+        if case.smaller and not any(contender.baseline for contender in chosen):
+            needed = []  # the check at the smaller size is far quicker
         for contender in everyone:
-            if contender.name in {*names, *needed} and (contender.name != "torch" or self._has_algebra()):
+            if contender in chosen + needed and (contender.name != "torch" or self._has_algebra()):
                 self._enter(self._in_best_layout(contender) if contender.compiled else contender)
-        if self.entries["reference"].facts["status"] != "ok":
+        if "reference" not in self.entries or self.entries["reference"].facts["status"] != "ok":
             self._check_smaller()
-        self.entries = {name: entry for name, entry in self.entries.items() if name in names}
+        self.entries = {name: e for name, e in self.entries.items() if e.contender.is_among(names)}
         self.judge.truth = {}
 
     def _has_algebra(self) -> bool:
@@ -108,15 +112,17 @@ class Contest:
         if "fastvp" not in self.entries:
             return True
         ran = self.entries["fastvp"].facts.get("ran", {})
-        return any("torch" in OPS[op].predicates for op in ran) and any(v != "torch" for v in ran.values())
+        return any("torch" in OPS[op].public_names for op in ran) and any(v != "torch" for v in ran.values())
 
     def _in_best_layout(self, contender: Contender) -> Contender:
-        timed = [e for e in self.entries.values() if e.facts["status"] == "ok"]
+        """The contender in the layout that was fastest without compiling."""
+        timed = [e for e in self.entries.values() if e.facts["status"] == "ok" and e.contender.baseline]
         timed = [e for e in timed if e.contender.dtype == contender.dtype]
         best = min(timed, key=lambda entry: entry.estimate, default=None)
         return contender if best is None else replace(contender, layout=best.contender.layout)
 
     def _enter(self, contender: Contender) -> None:
+        """Add an entry, and make its first calls unless they would not fit in memory."""
         facts = dict(status="ok", dtype=results.dtype_name(contender.dtype), layout=contender.layout)
         entry = self.entries[contender.name] = Entry(contender, facts | results.stamp())
         free = available() if self.device.type == "cpu" and contender.backend != "auto" else None
@@ -134,9 +140,10 @@ class Contest:
             _release(self.device)
 
     def _first_calls(self, entry: Entry) -> None:
+        """Check the first call's results, and record its time, its memory and the backends that ran."""
         contender, gpu = entry.contender, self.device.type == "cuda"
-        workload = self.case.build(ours=True) if self.case.ours and not contender.baseline else self.workload
-        trial = Trial(contender, workload, self.case.mode, self.wanted, self.device)
+        workload = self.case.build(extras=True) if self.case.extras and contender.extras else self.workload
+        trial = Trial(contender, workload, self.case.mode, self.targets, self.device)
         counts = self.case.mode != "forward" and not (contender.graphs or contender.compiled)
         keeping = memory.kept_for_backward(trial.parameters) if counts else nullcontext()
         peak, start = memory.Peak(self.device), time.perf_counter()
@@ -153,13 +160,12 @@ class Contest:
             entry.refuse("wrong", fault)
             return
         entry.trial = trial
-        if (
-            gpu or contender.compiled or entry.estimate < SLOW
-        ):  # a warm call leaves out compilers and searches
+        if gpu or contender.compiled or entry.estimate < SLOW:
+            # A second call leaves out compilers and cuDNN's search.
             peak = memory.Peak(self.device)
             entry.estimate = trial.sample(1)
             rise = rise if trial.graphed else peak.rise()
-        elif self._very_slow(entry) and not self.keep:
+        elif self._very_slow(entry) and not (self.keep or contender.baseline):
             entry.trial, entry.samples = None, [entry.estimate]
         if entry.estimate < SLOW:
             entry.estimate = trial.sample(int(SAMPLE / entry.estimate) + 1)
@@ -177,8 +183,9 @@ class Contest:
             entry.trial = None
 
     def _very_slow(self, entry: Entry) -> bool:
-        """The reference must be too, or out of the running: a first call may be slow for building a library."""
-        estimates = entry.estimate, self.entries["reference"].estimate or entry.estimate
+        """Whether the entry and the reference are both very slow. Alone, a first call may be building a library."""
+        reference = self.entries.get("reference", entry)
+        estimates = entry.estimate, reference.estimate or entry.estimate
         return min(estimates) > max(VERY_SLOW, self.case.seconds)
 
     def _check_smaller(self) -> None:
@@ -189,7 +196,7 @@ class Contest:
                 entry.refuse("unchecked", "the reference did not run")
         elif ours:
             case = replace(self.case, settings={**self.case.settings, **self.case.smaller}, smaller={})
-            contest = Contest(case, self.device, [entry.contender.name for entry in ours])
+            contest = Contest(case, self.device, [e.contender.name.removesuffix(FLOAT32) for e in ours])
             self.checked_on = case.describe()
             for entry in ours:
                 facts = contest.entries.get(entry.contender.name, entry).facts
@@ -236,6 +243,8 @@ def measure(case: Case, device: torch.device, names: Collection[str]) -> results
         mode=case.mode,
         dtype=results.dtype_name(case.dtype),
         layout=case.layout,
+        any_precision=case.any_precision,
+        seed=case.seed,
         checked_on=contest.checked_on,
         environment=results.environment(device),
         floor=least,

@@ -66,14 +66,15 @@ def stamp() -> dict[str, Any]:
 
 
 def fastest(row: Row, role: str) -> dict[str, Any] | None:
-    """The record, with its name, of a role's fastest contender: "fastvp", "torch", "reference" or "tuned".
+    """The record, with its name, of a role's fastest contender: "tuned", or the start of a name.
 
-    Tuned PyTorch is any baseline in the row's dtype. A role that was never timed gives its first failure.
+    Tuned PyTorch is any baseline in the row's dtype, or in any dtype if the row allows that. A role that was never
+    timed gives its first failure.
     """
 
     def plays(name: str, facts: dict[str, Any]) -> bool:
         if role == "tuned":
-            return not is_ours(name) and facts["dtype"] == row["dtype"]
+            return not is_ours(name) and (row.get("any_precision") or facts["dtype"] == row["dtype"])
         return name.startswith(role)
 
     found = [facts | {"name": name} for name, facts in row["contenders"].items() if plays(name, facts)]
@@ -81,6 +82,7 @@ def fastest(row: Row, role: str) -> dict[str, Any] | None:
 
 
 def figure(row: Row, role: str, key: str = "median") -> float | None:
+    """One figure of a role's fastest contender, if it has it."""
     return (fastest(row, role) or {}).get(key)
 
 

@@ -1,141 +1,213 @@
-"""Shapes that nothing was tuned to: a covering set of sizes, dtypes, layouts and ways in, not their product.
+"""The sweep: shapes, dtypes and layouts drawn from a seed, so that a new seed gives cases that no tuning has seen.
 
-PyTorch's float16 convolutions can be very slow on a CPU, so those rows are small.
+Each kind of case draws its sizes log-uniformly, and draws again until its work lies in a range that two CPU cores
+time in about a second. The kinds cover `fastvp.ops`, `fastvp.nn`, `fastvp.patch` and the models.
 """
 
+import math
+import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fastvp.bench import hosts
 from fastvp.bench import workloads as w
-from fastvp.bench.case import Case, Workload
+from fastvp.bench.case import Case, Layout, Mode, Workload
 
-_WORDS: dict[str, dict[str, Any]] = {
-    "forward": dict(mode="forward"),
-    "step": dict(mode="step"),
-    "bf16": dict(dtype=torch.bfloat16),
-    "fp16": dict(dtype=torch.float16),
-    "last": dict(layout="channels-last"),
-    "strided": dict(layout="strided"),
+#: Draws a whole number between two bounds.
+Draw = Callable[[int, int], int]
+#: A builder's settings, and their work as a share of the most that the kind may have.
+Drawn = tuple[dict[str, Any], float]
+#: A case with less than this share of the most work is drawn again.
+LEAST_WORK = 0.1
+#: Most CPUs emulate 16-bit arithmetic, and PyTorch's convolutions then crawl. Such cases get this share of the work.
+NARROW_WORK = {torch.float32: 1.0, torch.bfloat16: 0.05, torch.float16: 0.02}
+_LAYOUTS: tuple[Layout, ...] = ("contiguous", "channels-last", "contiguous", "channels-last", "strided")
+
+
+class Kind(NamedTuple):
+    """A builder, how its settings are drawn, the number of cases, and the modes that they may have."""
+
+    builder: Callable[..., Workload]
+    settings: Callable[[Draw], Drawn]
+    cases: int
+    modes: tuple[Mode, ...] = ("backward", "backward", "forward")
+    dtypes: tuple[torch.dtype, ...] = (*[torch.float32] * 5, torch.bfloat16, torch.bfloat16, torch.float16)
+
+
+def _images(draw: Draw, channels: int, side: int = 1080) -> tuple[int, int, int, int]:
+    height = draw(7, side)
+    return draw(1, 32), channels, height, draw(max(7, height // 2), 2 * height)
+
+
+def _clips(draw: Draw, channels: int, side: int) -> tuple[int, ...]:
+    """(B, T, C, H, W)."""
+    batch, *image = _images(draw, channels, side)
+    return batch, draw(2, 20), *image
+
+
+def _volumes(draw: Draw, channels: int) -> tuple[int, ...]:
+    """(B, C, T, H, W)."""
+    batch, frames, _, *size = _clips(draw, channels, 96)
+    return batch, channels, frames, *size
+
+
+def _pairs(shape: tuple[int, ...]) -> int:
+    """The entries of a clip's N x N matrices."""
+    return shape[0] * shape[1] * (shape[3] * shape[4]) ** 2
+
+
+def _motion(draw: Draw) -> Drawn:
+    shape = _clips(draw, draw(16, 128), 48)
+    return dict(shape=shape), _pairs(shape) / 1e7
+
+
+def _window(draw: Draw) -> Drawn:
+    shape, radius = _clips(draw, draw(8, 64), 270), draw(1, 4)
+    return dict(shape=shape, radius=radius), math.prod(shape) * (2 * radius + 1) ** 2 / 5e7
+
+
+def _compose(draw: Draw) -> Drawn:
+    shape, ahead = _clips(draw, draw(8, 1000), 40), draw(1, 4)
+    return dict(shape=shape, ahead=ahead), _pairs(shape) * ahead * (shape[2] + math.prod(shape[3:])) / 3e9
+
+
+def _stream(draw: Draw) -> Drawn:
+    shape = _clips(draw, draw(16, 500), 40)
+    return dict(shape=shape), _pairs(shape) * (shape[2] + math.prod(shape[3:])) / 5e9
+
+
+def _resize(draw: Draw) -> Drawn:
+    shape = draw(1, 8), draw(1, 5), 1, 2 * draw(3, 20), 2 * draw(3, 24)
+    return dict(batch=shape[0], frames=shape[1], grid=shape[3:]), _pairs(shape) / 4e6
+
+
+def _depthwise(draw: Draw) -> Drawn:
+    shape, kernel = _images(draw, draw(3, 512)), 2 * draw(1, 4) + 1
+    return dict(shape=shape, kernel=kernel, dilation=draw(1, 3)), math.prod(shape) * kernel / 1e7
+
+
+def _inception(draw: Draw) -> Drawn:
+    shape = _volumes(draw, 8 * draw(3, 64))
+    return dict(shape=shape), math.prod(shape) / 6e6
+
+
+def _dense(draw: Draw) -> Drawn:
+    shape = _images(draw, 2 * draw(4, 32))
+    return dict(shape=shape, depth=draw(4, 5)), math.prod(shape) * shape[1] / 2e7
+
+
+def _rrdb(draw: Draw) -> Drawn:
+    settings, work = _dense(draw)
+    return settings, 3 * work
+
+
+def _norm_conv(draw: Draw) -> Drawn:
+    batch, frames, *image = _clips(draw, draw(4, 24), 48)
+    shape = batch, frames, draw(8, 256), *image
+    taps, stride = ((3, 3, 3), 1) if draw(1, 4) > 2 else ((3, 3), draw(1, 2))
+    return dict(shape=shape, outputs=draw(4, 24), taps=taps, stride=stride), math.prod(shape) / 3e6
+
+
+def _batch_norm(draw: Draw) -> Drawn:
+    shape = _images(draw, draw(3, 256))
+    return dict(shape=shape), math.prod(shape) / 8e6
+
+
+def _group_norm(draw: Draw) -> Drawn:
+    groups = draw(1, 8)
+    shape = _images(draw, groups * draw(2, 32))
+    return dict(shape=shape, groups=groups), math.prod(shape) / 8e6
+
+
+def _mlp(draw: Draw) -> Drawn:
+    rows, width = draw(4, 8000), draw(48, 1500)
+    hidden = draw(width, 4 * width)
+    return dict(rows=rows, widths=(width, hidden, width)), (rows + 30) * width * hidden / 8e8
+
+
+def _predictor(draw: Draw) -> Drawn:
+    batch, grid, width = draw(1, 32), (draw(4, 24), draw(4, 24)), 4 * draw(2, 6)
+    frames = (4, 1) if draw(1, 3) == 1 else (draw(3, 10), draw(2, 3))
+    work = batch * sum(frames) * math.prod(grid) ** 2 * width / 3e6
+    return dict(batch=batch, grid=grid, width=width, frames=frames), work
+
+
+def _mixer(draw: Draw) -> Drawn:
+    shape = _volumes(draw, 8 * draw(2, 8))
+    return dict(shape=shape, expansion=draw(1, 2)), math.prod(shape) * max(200, shape[1] * shape[2]) / 1.5e8
+
+
+def _features(draw: Draw) -> Drawn:
+    shape = _images(draw, 8 * draw(2, 16))
+    return dict(shape=shape), math.prod(shape) * max(32, shape[1]) / 3e7
+
+
+def _separable(draw: Draw) -> Drawn:
+    channels, kernel = 8 * draw(2, 32), 2 * draw(1, 3) + 1
+    shape = _images(draw, channels) if draw(1, 3) == 1 else _volumes(draw, channels)
+    return dict(shape=shape, kernel=kernel), math.prod(shape) * kernel ** (len(shape) - 2) / 6e7
+
+
+def _model(preset: str, most_pixels: float, **fixed: Any) -> Callable[[Draw], Drawn]:
+    def settings(draw: Draw) -> Drawn:
+        batch, size = draw(1, 8), (draw(32, 480), draw(32, 720))
+        frames = 4 if preset == "mmvp-ucf-mini" else draw(2, 10)  # the U-Net predictor takes four
+        drawn = dict(preset=preset, **fixed, in_frames=frames, batch=batch, size=size)
+        return drawn, batch * frames * math.prod(size) / most_pixels
+
+    return settings
+
+
+_MODEL: dict[str, Any] = dict(modes=("step", "step", "forward"), dtypes=(torch.float32,))
+KINDS = {
+    # Enough Inception layers, all trained in float32, for their median to mean something.
+    "inception/layer": Kind(w.inception, _inception, 11, ("backward",), (torch.float32,)),
+    "ops/motion": Kind(w.motion_matrices, _motion, 2),
+    "ops/window": Kind(w.motion_matrices, _window, 2),
+    "ops/compose": Kind(w.compose, _compose, 3),
+    "ops/stream": Kind(w.stream_compose, _stream, 1, ("forward",)),
+    "ops/resize": Kind(w.resize_matrices, _resize, 1),
+    "ops/dwconv": Kind(w.dwconv2d, _depthwise, 4),
+    "ops/inception": Kind(w.inception_dwconv3d, _inception, 2),
+    "ops/dense": Kind(w.dense_block, _dense, 3),
+    "ops/norm_conv": Kind(w.norm_conv, _norm_conv, 3),
+    "ops/batch_norm": Kind(w.batch_norm_act, _batch_norm, 2),
+    "ops/group_norm": Kind(w.group_norm_silu, _group_norm, 2),
+    "ops/mlp": Kind(w.mlp, _mlp, 2),
+    "nn/rrdb": Kind(w.rrdb, _rrdb, 1),
+    "nn/predictor": Kind(w.predictor, _predictor, 2),
+    "nn/pair": Kind(w.depthwise_pair, _features, 1),
+    "nn/dami": Kind(w.dami, _mixer, 2),
+    "patch/esrgan": Kind(hosts.patched_esrgan, _features, 1),
+    "patch/attention": Kind(hosts.patched_attention, _features, 2),
+    "patch/separable": Kind(hosts.patched_separable, _separable, 2),
+    "mmvp/unet": Kind(w.model, _model("mmvp-ucf-mini", 1.2e5), 2, **_MODEL),
+    "mmvp/direct": Kind(
+        w.model, _model("mmvp-kth", 4e4, motion_width=16, width=8, out_frames=2), 1, **_MODEL
+    ),
+    "siam/model": Kind(w.model, _model("siam-taxibj", 3e4, blocks=3), 2, **_MODEL),
 }
 
 
-def _case(name: str, builder: Callable[..., Workload], how: str = "", **settings: Any) -> Case:
-    """`how` says what differs from forward and backward, in float32, on contiguous inputs."""
-    options = {key: value for word in how.split() for key, value in _WORDS[word].items()}
-    return Case(f"sweep/{name}", builder, settings, **options)
+def _case(name: str, kind: Kind, seed: int) -> Case:
+    generator = random.Random(f"{seed} {name}")  # its own, so that a new kind leaves the others as they were
+
+    def draw(least: int, most: int) -> int:
+        return int(least * ((most + 1) / least) ** generator.random())
+
+    mode, dtype = generator.choice(kind.modes), generator.choice(kind.dtypes)
+    while True:
+        settings, work = kind.settings(draw)
+        if LEAST_WORK <= work / NARROW_WORK[dtype] <= 1:
+            return Case(name, kind.builder, settings, mode, dtype, generator.choice(_LAYOUTS), seed=seed)
 
 
-def _ops() -> list[Case]:
+def sweep(seed: int) -> list[Case]:
+    """The cases that a seed gives. Their names are the same for every seed."""
     return [
-        _case("ops/motion-odd", w.motion_matrices, shape=(5, 7, 24, 13, 21)),
-        _case("ops/motion-20", w.motion_matrices, "forward bf16 last", shape=(32, 20, 48, 8, 8)),
-        _case("ops/motion-2", w.motion_matrices, "fp16 strided", shape=(2, 2, 100, 9, 15)),
-        _case("ops/compose-odd", w.compose, "last", shape=(3, 6, 100, 13, 21), ahead=3),
-        _case("ops/compose-2", w.compose, "forward strided", shape=(1, 2, 700, 23, 40)),
-        _case("ops/compose-20", w.compose, "bf16", shape=(32, 20, 12, 6, 7), ahead=2),
-        _case("ops/compose-fp16", w.compose, "forward fp16", shape=(2, 3, 50, 9, 15), ahead=2),
-        _case("ops/stream-odd", w.stream_compose, "forward", shape=(2, 3, 200, 23, 41)),
-        _case("ops/stream-bf16", w.stream_compose, "forward bf16 last", shape=(5, 7, 64, 10, 18)),
-        _case("ops/resize-odd", w.resize_matrices, batch=3, frames=5, grid=(14, 22)),
-        _case("ops/resize-bf16", w.resize_matrices, "forward bf16", batch=1, frames=1, grid=(30, 46)),
-        _case("ops/dwconv-1080p", w.dwconv2d, "forward", shape=(1, 3, 1080, 1920), kernel=5),
-        _case("ops/dwconv-3x3", w.dwconv2d, "forward last", shape=(32, 96, 28, 28), kernel=3),
-        _case("ops/dwconv-odd", w.dwconv2d, "strided", shape=(3, 37, 67, 93), kernel=9, dilation=2),
-        _case("ops/dwconv-bf16", w.dwconv2d, "bf16 last", shape=(8, 80, 56, 56), kernel=7),
-        _case("ops/dwconv-fp16", w.dwconv2d, "fp16", shape=(2, 20, 17, 23), kernel=5),
-        _case("ops/inception-20", w.inception_dwconv3d, shape=(1, 40, 20, 45, 77)),
-        _case("ops/inception-2", w.inception_dwconv3d, "forward bf16 last", shape=(32, 96, 2, 14, 14)),
-        _case("ops/inception-fp16", w.inception_dwconv3d, "fp16 strided", shape=(1, 24, 5, 9, 13)),
-        _case("ops/dense-1080p", w.dense_block, "forward", shape=(1, 8, 1080, 1920)),
-        _case("ops/dense-odd", w.dense_block, "last", shape=(3, 24, 67, 93)),
-        _case("ops/dense-bf16", w.dense_block, "bf16 last", shape=(32, 48, 20, 20), depth=5),
-        _case("ops/dense-fp16", w.dense_block, "forward fp16 strided", shape=(1, 12, 17, 23)),
-        _case("ops/norm_conv-odd", w.norm_conv, "last", shape=(2, 5, 60, 12, 23, 41), outputs=20, stride=2),
-        _case(
-            "ops/norm_conv-3d", w.norm_conv, "forward", shape=(3, 7, 50, 6, 9, 15), outputs=6, taps=(3,) * 3
-        ),
-        _case("ops/norm_conv-bf16", w.norm_conv, "bf16", shape=(1, 2, 99, 16, 30, 46), outputs=16),
-        _case("ops/batch_norm-odd", w.batch_norm_act, shape=(5, 37, 67, 93)),
-        _case("ops/batch_norm-bf16", w.batch_norm_act, "bf16 last", shape=(32, 100, 3, 14, 14)),
-        _case("ops/batch_norm-fp16", w.batch_norm_act, "forward fp16 strided", shape=(1, 3, 1080, 1920)),
-        _case("ops/group_norm-odd", w.group_norm_silu, shape=(5, 36, 67, 93), groups=4),
-        _case("ops/group_norm-bf16", w.group_norm_silu, "forward bf16 last", shape=(1, 16, 540, 960)),
-        _case("ops/mlp-odd", w.mlp, rows=3001, widths=(100, 333, 77)),
-        _case("ops/mlp-few-rows", w.mlp, "forward", rows=7, widths=(1500, 3000, 1500)),
-        _case("ops/mlp-bf16", w.mlp, "bf16", rows=2000, widths=(384, 1536, 384)),
+        _case(f"sweep/{name}-{number}", kind, seed)
+        for name, kind in KINDS.items()
+        for number in range(1, kind.cases + 1)
     ]
-
-
-def _modules() -> list[Case]:
-    return [
-        _case("nn/rrdb-odd", w.rrdb, shape=(2, 20, 75, 131)),
-        _case("nn/rrdb-esrgan", w.rrdb, "forward bf16 last", shape=(1, 64, 90, 160), depth=5),
-        _case("nn/predictor-odd", w.predictor, batch=2, grid=(13, 21), width=12),
-        _case("nn/predictor-direct", w.predictor, "forward", batch=3, grid=(7, 10), width=24, frames=(7, 3)),
-        _case("nn/predictor-bf16", w.predictor, "bf16", batch=32, grid=(6, 6)),
-        _case("nn/inception", w.inception, "forward", shape=(4, 72, 7, 33, 47)),
-        _case("nn/pair", w.depthwise_pair, shape=(12, 48, 45, 80)),
-        _case("nn/dami-odd", w.dami, shape=(3, 24, 7, 19, 27), expansion=2),
-        _case("nn/dami-bf16", w.dami, "forward bf16 last", shape=(8, 48, 3, 24, 24)),
-        _case("patch/esrgan", hosts.patched_esrgan, shape=(4, 64, 48, 48)),
-        _case("patch/esrgan-540p", hosts.patched_esrgan, "forward last", shape=(1, 16, 540, 960)),
-        _case("patch/attention", hosts.patched_attention, shape=(16, 64, 33, 47)),
-        _case("patch/attention-bf16", hosts.patched_attention, "forward bf16 last", shape=(2, 96, 90, 160)),
-        _case("patch/separable", hosts.patched_separable, "last", shape=(32, 192, 14, 14), kernel=7),
-        _case("patch/separable-3d", hosts.patched_separable, shape=(2, 24, 16, 28, 28), kernel=3),
-    ]
-
-
-def _models() -> list[Case]:
-    mini: dict[str, Any] = dict(preset="mmvp-ucf-mini")
-    direct: dict[str, Any] = dict(preset="mmvp-kth", motion_width=16, width=8)
-    siam: dict[str, Any] = dict(preset="siam-taxibj", blocks=3)
-    thin: dict[str, Any] = dict(preset="siam-human", width=8, translator_width=8, blocks=1, expansion=2)
-    return [
-        _case("mmvp/step-odd", w.model, "step", **mini, batch=2, size=(91, 150)),
-        _case("mmvp/step-batch-32", w.model, "step last", **mini, width=8, batch=32, size=(64, 64)),
-        _case("mmvp/step-bf16", w.model, "step bf16", **mini, batch=3, size=(96, 64)),
-        _case("mmvp/step-20", w.model, "step", **direct, in_frames=20, out_frames=5, batch=1, size=(64, 80)),
-        _case("mmvp/infer-480x720", w.model, "forward", **mini, batch=1, size=(480, 720)),
-        _case(
-            "mmvp/infer-2",
-            w.model,
-            "forward bf16",
-            **direct,
-            in_frames=2,
-            out_frames=2,
-            batch=7,
-            size=(65, 65),
-        ),
-        _case("mmvp/infer-fp16", w.model, "forward fp16", **mini, width=8, batch=1, size=(64, 64)),
-        _case("siam/step-odd", w.model, "step", **siam, in_frames=5, batch=1, size=(67, 93)),
-        _case("siam/step-batch-32", w.model, "step last", **thin, in_frames=2, batch=32, size=(64, 64)),
-        _case("siam/step-bf16", w.model, "step bf16", **siam, batch=2, size=(64, 64)),
-        _case("siam/infer-1080p", w.model, "forward", **thin, in_frames=2, batch=1, size=(1080, 1920)),
-        _case("siam/infer-20", w.model, "forward strided", **thin, in_frames=20, batch=3, size=(72, 100)),
-        _case("siam/infer-fp16", w.model, "forward fp16", **thin, batch=1, size=(64, 64)),
-    ]
-
-
-def _tiny() -> list[Case]:
-    """Next to no arithmetic, so the time is the cost of dispatch."""
-    return [
-        _case("tiny/motion_matrices", w.motion_matrices, shape=(1, 2, 4, 2, 2)),
-        _case("tiny/compose", w.compose, shape=(1, 2, 4, 2, 2)),
-        _case("tiny/stream_compose", w.stream_compose, "forward", shape=(1, 2, 8, 4, 4)),
-        _case("tiny/resize_matrices", w.resize_matrices, "forward", batch=1, frames=1, grid=(4, 4)),
-        _case("tiny/dwconv2d", w.dwconv2d, "forward", shape=(1, 8, 4, 4), kernel=3),
-        _case("tiny/inception_dwconv3d", w.inception_dwconv3d, shape=(1, 8, 2, 4, 4)),
-        _case("tiny/dense_block", w.dense_block, shape=(1, 8, 4, 4)),
-        _case("tiny/norm_conv", w.norm_conv, "forward", shape=(1, 1, 2, 4, 4, 4), outputs=4),
-        _case("tiny/batch_norm_act", w.batch_norm_act, shape=(2, 8, 4, 4)),
-        _case("tiny/group_norm_silu", w.group_norm_silu, "forward", shape=(1, 8, 4, 4)),
-        _case("tiny/mlp", w.mlp, rows=4, widths=(8, 8, 8)),
-    ]
-
-
-def sweep() -> list[Case]:
-    return _ops() + _modules() + _models() + _tiny()

@@ -54,6 +54,10 @@ def lines(name: str, row: Row) -> str:
     gains = [ratio(speedup(row, role)) for role in ("reference", "tuned")]
     peaks = [amount(figure(row, role, "peak_bytes")) for role in ("fastvp", "tuned")]
     text = [_LINE.format(name, *times, duration(row.get("floor", {}).get("seconds")), *gains, *peaks)]
+    if gain := speedup(row, "plain"):
+        text.append(
+            f"  {ratio(gain)} over fastvp without the row's last setting, which takes {time_of(row, 'plain')}"
+        )
     for fault in faults(row):
         text += textwrap.wrap(": ".join(fault), WIDTH, initial_indent="  ", subsequent_indent="    ")
     return "\n".join(text)

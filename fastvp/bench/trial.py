@@ -21,7 +21,7 @@ def tensors(output: Any) -> list[Tensor]:
     return [output] if isinstance(output, Tensor) else [x for x in output if x is not None]
 
 
-def draw_wanted(mode: Mode, outputs: list[torch.Size], device: torch.device) -> list[Tensor]:
+def draw_targets(mode: Mode, outputs: list[torch.Size], device: torch.device) -> list[Tensor]:
     """A tensor for each output: the step's targets, or the gradients that flow back."""
     draw, generator = torch.rand if mode == "step" else torch.randn, torch.Generator(device).manual_seed(0)
     return [] if mode == "forward" else [draw(shape, generator=generator, device=device) for shape in outputs]
@@ -31,9 +31,14 @@ class Trial:
     """`call` runs the case once, and returns the outputs and the gradients."""
 
     def __init__(
-        self, contender: Contender, workload: Workload, mode: Mode, wanted: list[Tensor], device: torch.device
+        self,
+        contender: Contender,
+        workload: Workload,
+        mode: Mode,
+        targets: list[Tensor],
+        device: torch.device,
     ) -> None:
-        self.contender, self.mode, self.wanted, self.device = contender, mode, wanted, device
+        self.contender, self.mode, self.targets, self.device = contender, mode, targets, device
         workload = workload.to(device, contender.dtype, contender.layout)
         prepare = None if contender.baseline else workload.prepare
         self.preparation = 0.0 if prepare is None else elapsed(lambda: prepare(workload.module), device)
@@ -86,9 +91,11 @@ class Trial:
         if self.mode == "forward":
             return outputs, []
         if not self.incoming:  # in the layout of the outputs, as the next layer would send them
-            self.incoming = [torch.empty_like(y).copy_(g) for y, g in zip(outputs, self.wanted, strict=True)]
+            pairs = zip(outputs, self.targets, strict=True)
+            self.incoming = [torch.empty_like(y).copy_(g) for y, g in pairs if y.requires_grad]
+        roots = [y for y in outputs if y.requires_grad]
         gradients = torch.autograd.grad(
-            outputs, self.leaves + self.parameters, self.incoming, allow_unused=True
+            roots, self.leaves + self.parameters, self.incoming, allow_unused=True
         )
         return [y.detach() for y in outputs], list(gradients)
 
@@ -107,7 +114,7 @@ class Trial:
         return self.graph[1]
 
     def _step(self) -> Results:
-        return [self.step(self.inputs[0], self.wanted[0])], [p.grad for p in self.parameters]
+        return [self.step(self.inputs[0], self.targets[0])], [p.grad for p in self.parameters]
 
     def flatten(self, results: Results) -> dict[str, Tensor]:
         """A float32 copy of each result. The parameters' gradients are one vector, as some are only rounding."""

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fastvp.bench.case import Case, Workload
 from fastvp.bench.trial import tensors
 from fastvp.ops.core.dispatch import backend
+from fastvp.runtime.torch_private import TorchDispatchMode, tree_leaves
 
 aten = torch.ops.aten
 #: The parameters are read by both passes, their gradients written, and Adam reads four tensors and writes three.
@@ -21,6 +20,8 @@ _PARAMETER_TRIPS = {"forward": 1, "backward": 3, "step": 10}
 
 @dataclass(frozen=True)
 class Work:
+    """The shapes of a case's outputs, and the least bytes and FLOPs that it takes."""
+
     outputs: list[torch.Size]
     bytes: int
     matrix_flops: float
@@ -44,10 +45,11 @@ class _Counter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func is aten.convolution.default:
             x, weight, _, _, _, dilation, transposed, _, groups = args
-            if groups > 1:
+            if groups > 1 and weight.shape[1] == 1:
                 dilations = list(dilation) * (x.dim() - 2)  # one number may stand for every axis
-                taps = math.prod(map(_taps, x.shape[2:], weight.shape[2:], dilations))
-                self.stencil += 2.0 * x.shape[0] * x.shape[1] * taps
+                fine, coarse = (result, x) if transposed else (x, result)  # they differ under a stride
+                taps = math.prod(map(_taps, fine.shape[2:], weight.shape[2:], dilations))
+                self.stencil += 2.0 * coarse.numel() * taps / max(1, math.prod(fine.shape[2:]))
             else:
                 self.matrix += 2.0 * (x if transposed else result).numel() * math.prod(weight.shape[1:])
         elif func in (aten.mm.default, aten.addmm.default):

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,8 +16,6 @@ from fastvp.bench.case import Workload
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.presets import PRESETS, create_model
 from fastvp.nn.depthwise import INCEPTION_KERNELS
-from fastvp.ops.linear import mlp as perceptron
-from fastvp.ops.norm import group_norm_silu as group_norm
 
 Shape = tuple[int, ...]
 
@@ -51,8 +51,8 @@ def _products(shape: Shape, matrices: int) -> float:
     return 2.0 * batch * matrices * channels * (height * width) ** 2
 
 
-def motion_matrices(shape: Shape) -> Workload:
-    return Workload(Call(ops.motion_matrices), [torch.randn(shape)], (2,))
+def motion_matrices(shape: Shape, **window: int) -> Workload:
+    return Workload(Call(partial(ops.motion_matrices, **window)), [torch.randn(shape)], (2,))
 
 
 def compose(shape: Shape, ahead: int = 1) -> Workload:
@@ -111,12 +111,12 @@ def batch_norm_act(shape: Shape) -> Workload:
 
 
 def group_norm_silu(shape: Shape, groups: int = 2) -> Workload:
-    call = Call(lambda x, *affine: group_norm.group_norm_silu(x, groups, *affine), *torch.randn(2, shape[1]))
+    call = Call(lambda x, *affine: ops.group_norm_silu(x, groups, *affine), *torch.randn(2, shape[1]))
     return Workload(call, [torch.randn(shape)], (1,))
 
 
 def mlp(rows: int, widths: Shape) -> Workload:
-    call = _layers(perceptron.mlp, [(outputs, inputs) for inputs, outputs in pairwise(widths)])
+    call = _layers(ops.mlp, [(outputs, inputs) for inputs, outputs in pairwise(widths)])
     return Workload(call, [torch.randn(rows, widths[0])])
 
 
@@ -174,3 +174,25 @@ def model(preset: str, batch: int, size: tuple[int, int] | None = None, **overri
     frames = torch.rand(batch, config.in_frames, config.channels, *size)
     products = _mmvp_products(config, batch, size) if isinstance(config, MMVPConfig) else None
     return Workload(module, [frames], (2,), frames=True, products=products)
+
+
+class _Streaming(nn.Module):
+    """A stream in its steady state. The first call pushes a whole clip, and each later one pushes one frame."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.stream: Any = None
+
+    def forward(self, clip: Tensor) -> Tensor:
+        if self.stream is None:
+            self.stream = self.model.stream()
+            for frame in clip[:, :-1].unbind(1):
+                self.stream.push(frame)
+        return self.stream.push(clip[:, -1])
+
+
+def next_frame(preset: str, size: tuple[int, int], stream: bool = False) -> Workload:
+    """One prediction along a video: from a whole window of frames, or from a stream that takes the newest."""
+    workload = model(preset, 1, size)
+    return replace(workload, module=_Streaming(workload.module)) if stream else workload

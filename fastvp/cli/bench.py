@@ -29,6 +29,7 @@ def bench(
     seconds: Annotated[
         float | None, typer.Option(min=0, help="How long to repeat each row's calls. Default: 1 to 5.")
     ] = None,
+    seed: Annotated[int, typer.Option(help="Draws the shapes of 'sweep/*'. Each row records it.")] = 0,
     cpu: Annotated[bool, typer.Option("--cpu", help="Measure the CPU, even if there is a GPU.")] = False,
     worst: Annotated[
         Path | None,
@@ -51,9 +52,9 @@ def bench(
     if seconds is not None and not math.isfinite(seconds):
         raise ValueError(f"--seconds must be a finite number; got {seconds}")
     device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
-    chosen = select(device, cases or (), full)
+    chosen = select(device, cases or (), full, seed)
     if list_:
-        for case in chosen if cases or full else all_cases(device):
+        for case in chosen if cases or full else all_cases(device, seed):
             print(
                 f"{case.name:<30}{case.mode}, {results.dtype_name(case.dtype)}, {case.layout}: {case.describe()}"
             )

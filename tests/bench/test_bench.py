@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from benchmarks import gpu_check, report
+from benchmarks import gpu_check, publish, report, stages, tables
 from fastvp.bench import floor, measure, memory, results, table, workloads
 from fastvp.bench.case import Case, Workload
 from fastvp.bench.cases import all_cases, select
 from fastvp.bench.contenders import NAMES, choose_names, contenders
 from fastvp.bench.judge import Judge
+from fastvp.bench.sweep import sweep
 from fastvp.bench.work import Work, count
 from fastvp.cli import app
 from fastvp.ops.core.dispatch import OPS, state
@@ -54,26 +55,65 @@ def unlike_the_reference(ours):
     return builder
 
 
-def test_the_small_cases_and_the_sweep_cover_every_op():
+def test_every_op_has_a_small_case_and_a_tiny_one():
     cases = all_cases(CPU)
     assert len({case.name for case in cases}) == len(cases)
     assert max(len(case.name) for case in cases) <= 29
-    for prefix in ("small/", "sweep/ops/", "sweep/tiny/"):
-        assert set(OPS) <= {case.builder.__name__ for case in cases if case.name.startswith(prefix)}
+    assert {f"{prefix}/{op}" for prefix in ("small", "sweep/tiny") for op in OPS} <= {
+        case.name for case in cases
+    }
+
+
+def test_the_sweep_follows_its_seed():
+    first, second = sweep(1), sweep(2)
+    assert first == sweep(1) and {case.seed for case in second} == {2}
+    assert all(a.name == b.name and a.settings != b.settings for a, b in zip(first, second, strict=True))
+    assert len(select(CPU, ["sweep/inception/*"], seed=1)) >= 11
+    assert "shape=" + "x".join(map(str, second[0].settings["shape"])) in bench("--list", "--seed", 2).output
+
+
+def test_the_published_rows_exist_and_headlines_meet_torch_compile():
+    patterns = {word for arguments in publish.STAGES.values() for word in arguments.split() if "/" in word}
+    assert {case.name for case in select(CPU, [*patterns - {"host/*"}])} <= {
+        case.name for case in all_cases(CPU)
+    }
+    compiled = {word for line in publish.STAGES.values() if "--full" in line for word in line.split()}
+    assert set(tables.HEADLINE) <= compiled
+
+
+def test_best_against_best_takes_each_sides_faster_precision():
+    settings = dict(shape=(1, 4, 5, 6), kernel=3)
+    row = run(workloads.dwconv2d, settings=settings, dtype=torch.bfloat16, any_precision=True)
+    assert set(statuses(row).values()) == {"ok"}, results.faults(row)
+    for facts in row["contenders"].values():
+        facts["median"] = 10
+    row["contenders"]["eager-channels-last-float32"]["median"] = 6
+    row["contenders"]["fastvp-float32"]["median"] = 2
+    assert results.speedup(row, "tuned") == 3
+    assert results.fastest(row | {"any_precision": False}, "tuned")["median"] == 10
+
+
+def test_a_stream_is_checked_and_timed_beside_whole_windows():
+    settings = dict(preset="mmvp-ucf-mini", size=(32, 32))
+    row = run(
+        workloads.next_frame, "forward", {"fastvp", "plain"}, settings=settings, extras=dict(stream=True)
+    )
+    assert statuses(row) == {"fastvp": "ok", "plain": "ok"}, results.faults(row)
+    assert "over fastvp without" in table.lines("case", row)
 
 
 @pytest.mark.parametrize("case", select(CPU, ["sweep/tiny/*"]), ids=lambda case: case.name)
 def test_every_op_is_checked_and_timed(case, device):
     row = measure.measure(replace(case, seconds=0), device, EAGER)
     assert set(statuses(row).values()) == {"ok"}, results.faults(row)
-    assert case.builder.__name__ in row["contenders"]["fastvp"]["ran"]
+    assert case.settings["op"] in row["contenders"]["fastvp"]["ran"]
     assert results.speedup(row, "reference") >= results.speedup(row, "tuned") > 0
     assert max(map(len, [*table.HEADER.splitlines(), table.lines(case.name, row)])) <= 100
 
 
 def test_a_training_step_records_what_it_keeps(device):
     names = {"reference", "fastvp", "fastvp-graphs"}
-    row = run(workloads.model, "step", names, device, settings=TINY_MMVP, ours=dict(recompute=True))
+    row = run(workloads.model, "step", names, device, settings=TINY_MMVP, extras=dict(recompute=True))
     assert set(statuses(row).values()) == {"ok"}, results.faults(row)
     ours, theirs = row["contenders"]["fastvp"], row["contenders"]["reference"]
     assert 0 < ours["kept_bytes"] < theirs["kept_bytes"]
@@ -81,7 +121,7 @@ def test_a_training_step_records_what_it_keeps(device):
 
 
 def test_only_fastvp_is_patched():
-    (case,) = select(CPU, ["sweep/patch/esrgan"])
+    (case,) = select(CPU, ["sweep/patch/esrgan-1"])
     row = run(case.builder, settings=dict(shape=(1, 4, 5, 6)), layout="strided", dtype=torch.bfloat16)
     assert set(statuses(row).values()) == {"ok"}, results.faults(row)
     assert "dense_block" in row["contenders"]["fastvp"]["ran"]
@@ -216,7 +256,8 @@ def test_selection():
     assert select(CPU, ["sweep"]) == select(CPU, ["sweep/*"])
     (case,) = select(CPU, ["step/mmvp-ucf"])
     assert choose_names(case, CPU, full=True) - choose_names(case, CPU) == {"compiled"}
-    assert tuple(contender.name for contender in contenders(case, torch.device("cuda"))) == NAMES
+    on_gpu = contenders(replace(case, extras=dict(recompute=True)), torch.device("cuda"))
+    assert tuple(contender.name for contender in on_gpu) == NAMES
 
 
 def bench(*arguments):
@@ -275,8 +316,14 @@ def project(tmp_path):
     rows = {
         "infer/mmvp-ucf/512": made_up([1, 4, 3, 512, 512], fastvp=1, reference=4, compiled=3),
         "infer/mmvp-ucf/1080p": made_up([1, 4, 3, 1080, 1920], fastvp=2),
-        "sweep/a": made_up([2], fastvp=1, reference=2),
-        "sweep/b": made_up([2], fastvp=2, reference=1),
+        "infer/mmvp-local/1080p": made_up([1, 4, 3, 1080, 1920], fastvp=0.25),
+        "step/siam-mnist": made_up([2], fastvp=1, reference=7),
+        "pair/siam-mnist": made_up([2], fastvp=2, reference=1),
+        "pair/siam-human": made_up([2], fastvp=1, reference=2),
+        "stream/mmvp-ucf": made_up([1], fastvp=1, plain=1.5),
+        "host/resnet": made_up([1], fastvp=1, reference=1) | {"workload": "timm_model name=resnet18"},
+        "sweep/a": made_up([2], fastvp=1, reference=2) | {"seed": 7},
+        "sweep/b": made_up([2], fastvp=2, reference=1) | {"seed": 7},
     }
     for name, row in rows.items():
         results.merge(tmp_path / "benchmarks" / "results" / "chip.json", name, row)
@@ -293,15 +340,28 @@ def test_the_report_shows_losses_and_failures(project):
     report.write(project)
     page, readme = (path.read_text(encoding="utf-8") for path in report.pages(project))
     assert [page, readme] == list(report.pages(project).values())
-    assert "| **0.50x** | **0.50x**† | 25% |" in page
+    assert "| **0.50x** | **0.50x**† | - | 25% |" in page and "pair/siam-human" not in page
+    assert "`sweep/b`" in page and "`sweep/a`" not in page
+    assert "| timm's `resnet18` | forward, 1, float32 | none | 1.00 s | 1.00x |" in page
+    assert "is 1.50x as fast as fastvp window" in page and "predicts 8.00x as fast" in page
     assert r"reference: out of memory: needs \<b\>\|9\| GB" in page
     assert readme.startswith("top\n") and readme.endswith("\nend\n") and "old" not in readme
     assert "| 1.00 s | 4.00x | 3.00x | 1.00 GB / 4.00 GB |" in readme
-    assert "| 2.00 s | OOM | OOM | 2.00 GB / OOM |" in readme
-    assert "Of 2 shapes that nothing was tuned to, tiny ones included, 1 run" in readme
+    assert "| 2.00 s | OOM | OOM | - | 25% | 2.00 GB / OOM |" in page
+    assert "7.00x" in page and "7.00x" not in readme  # it was not timed against torch.compile
+    assert "Over 2 shapes drawn from seed 7" in readme and "more than 5% slower: 1." in readme
     plots = list((project / "docs" / "plots").iterdir())
     assert len(plots) == 4
     assert all(f"(plots/{plot.name})" in page and "Chip | $1_$" in plot.read_text() for plot in plots)
+
+
+def test_the_report_takes_any_one_row_or_contender(project):
+    device, rows = results.read(project / "benchmarks" / "results" / "chip.json")
+    for name, row in rows.items():
+        for contender, facts in row["contenders"].items():
+            alone = {name: row | {"contenders": {contender: facts}}}
+            assert tables.device_page(device, alone, "chip.json", {}).startswith("### Chip")
+            assert tables.headline({device: alone})
 
 
 def test_the_committed_tables_are_what_the_committed_results_give():
@@ -311,15 +371,30 @@ def test_the_committed_tables_are_what_the_committed_results_give():
 
 def test_the_gpu_check_goes_on_past_a_failure(tmp_path):
     def stage(code):
-        return gpu_check.Stage([sys.executable, "-S", "-c", code], "all.log")
+        return stages.Stage([sys.executable, "-S", "-c", code], "all.log")
 
-    assert not gpu_check.check({"hangs": stage("import time; time.sleep(60)")}, tmp_path, each=0.2)
-    missing = gpu_check.Stage([str(tmp_path / "absent")], "all.log")
-    stages = {"fails": stage("raise SystemExit(3)"), "missing": missing, "works": stage("print(6 * 7)")}
-    assert not gpu_check.check(stages, tmp_path)
-    assert gpu_check.check({"works": stages["works"]}, tmp_path)
+    assert not stages.run_all({"hangs": stage("import time; time.sleep(60)")}, tmp_path, each=0.2)
+    missing = stages.Stage([str(tmp_path / "absent")], "all.log")
+    chosen = {"fails": stage("raise SystemExit(3)"), "missing": missing, "works": stage("print(6 * 7)")}
+    assert not stages.run_all(chosen, tmp_path)
+    assert stages.run_all({"works": chosen["works"]}, tmp_path)
     summary = (tmp_path / "summary.txt").read_text().splitlines()
     verdicts = "stopped at its limit", "exit status 3", "can't start", "passed", "passed"
     assert all(verdict in line for verdict, line in zip(verdicts, summary, strict=True))
     assert "\n42\n" in (tmp_path / "all.log").read_text()
     assert len({stage.log for stage in gpu_check.stages(tmp_path).values()}) + 2 <= 8
+
+
+def test_a_stage_leaves_time_for_those_after_it(tmp_path, monkeypatch):
+    limits = []
+    monkeypatch.setattr(stages, "run", lambda name, stage, out, limit: limits.append(limit) or "passed")
+    stages.run_all({name: stages.Stage([], "log", 20) for name in "abc"}, tmp_path, total=100 + stages.GRACE)
+    assert limits == pytest.approx([60, 80, 100], abs=15)
+
+
+def test_the_default_gpu_check_tunes_first_and_fits_in_9_minutes(tmp_path):
+    every = gpu_check.stages(tmp_path)
+    default = [name for name, stage in every.items() if stage.reserved]
+    assert default.index("tune") < default.index("steps")
+    assert sum(stage.reserved for stage in every.values()) <= gpu_check.DEFAULT_LIMIT < 9 * 60
+    assert "not huge" in every["tests"].command and "-n" not in every["huge"].command
