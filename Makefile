@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_TRITON := $(VENV)/triton-3.6
+NEWEST_TRITON := $(VENV)/triton-newest
+NATIVE_SOURCES := $(wildcard csrc/*/*.cpp csrc/*/*.cu csrc/*/*.h tests/*/*.c tests/ops/*/*.h)
 
-.PHONY: demo test test-slow lint compile-check gpu-check
+.PHONY: demo test test-slow lint format api compile-check costs gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -18,11 +20,24 @@ test-slow: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 
-compile-check: $(VENV)/.dev $(OLDEST_TRITON)
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+api: $(VENV)/.dev
+	$(BIN)/python -m tools.api_page
+
+compile-check: $(VENV)/.dev $(OLDEST_TRITON) $(NEWEST_TRITON)
 	$(BIN)/python -m tests.compile $(ARGS)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m tests.compile $(ARGS)
+	PYTHONPATH=$(NEWEST_TRITON) $(BIN)/python -m tests.compile $(ARGS)
+
+costs: $(VENV)/.dev
+	$(BIN)/python -m tests.compile.costs $(ARGS)
 
 # Installs nothing, so that it runs offline: it takes .venv if there is one, and otherwise $(PYTHON) as it is.
 gpu-check:
@@ -42,3 +57,7 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(OLDEST_TRITON): | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ triton==3.6.0
+
+# Delete the folder to fetch a newer one.
+$(NEWEST_TRITON): | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ triton
