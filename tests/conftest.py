@@ -40,7 +40,6 @@ def no_input_is_tiny(monkeypatch):
 
     for op in OPS.values():
         monkeypatch.setattr(op, "least", 0)
-    monkeypatch.setattr("fastvp.ops.linear.mlp.REMADE_FROM", 0)
 
 
 @pytest.fixture

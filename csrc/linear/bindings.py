@@ -1,4 +1,4 @@
-"""Matrix products on the CPU, with their epilogues. They compute in float32 and return the dtype of `a`."""
+"""Calls linear.cpp, as a `fastvp.ops.linear.operators.LinearPath`. It computes in float32 whatever the dtype."""
 
 import ctypes
 
@@ -26,7 +26,7 @@ def _run(a: Tensor, b: Tensor, relu: bool, splits: int, *others: Tensor | None) 
     tensors = a, b, *others
     pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     sizes = a.shape[0], b.shape[1], a.shape[1], *a.stride(), *b.stride()
-    cpu.library("linear").gemm(ctypes.byref(_Call(*pointers, *sizes, relu, splits, torch.get_num_threads())))
+    cpu.call("linear", "gemm", ctypes.byref(_Call(*pointers, *sizes, relu, splits, torch.get_num_threads())))
 
 
 def product(
@@ -34,14 +34,19 @@ def product(
     b: Tensor,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
-    gate: Tensor | None = None,
     relu: bool = False,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`a @ b + bias + addend`, through a ReLU if asked, and zero wherever `gate` is not positive."""
     out = cpu.empty((a.shape[0], b.shape[1]), torch.float32)
     extras = (None if extra is None else extra.float().contiguous() for extra in (bias, addend, gate))
     _run(_operand(a), _operand(b), relu, 1, *extras, out, None)
     return out.to(a.dtype)
+
+
+def hidden_gradient(grad: Tensor, weight: Tensor, hidden: Tensor, with_sums: bool) -> tuple[Tensor, None]:
+    """`grad @ weight` where `hidden` is positive. `parameter_gradients` gets the sums at no cost."""
+    return product(grad, weight, gate=hidden), None
 
 
 def parameter_gradients(grad: Tensor, x: Tensor, with_bias: bool) -> list[Tensor]:

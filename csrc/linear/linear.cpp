@@ -1,15 +1,19 @@
-// A float32 matrix product with the epilogues of a perceptron, forward and backward. See gemm.py.
+// A float32 matrix product with the epilogues of linear layers, forward and backward.
+//
+// Tile: ROWS x PANEL of the result, in registers. Loop: over the inner dimension, against a block of b that is
+// packed to stay in the cache. Why: the bias, ReLU, residual and ReLU's derivative then cost no pass of their own.
 #include <algorithm>
 #include <memory>
 #include <utility>
 
+#include "runtime/guard.h"
 #include "runtime/simd.h"
 
 using namespace simd;
 
 namespace {
 
-// Mirrors `_Call` in gemm.py. One stride of `a`, and one of `b`, is 1; the other tensors are contiguous.
+// Mirrors `_Call` in bindings.py. One stride of `a`, and one of `b`, is 1; the other tensors are contiguous.
 struct Call {
   const float *a, *b, *bias, *addend, *gate;
   float *out, *sums;
@@ -160,7 +164,8 @@ Range part(int64_t size, int64_t index, int64_t parts, int64_t unit) {
 
 // Adds one block of terms to a block of the result.
 void add_block(const Call& call, int64_t split, Range rows, Range columns, Range terms, bool first, bool last) {
-  static thread_local std::unique_ptr<Scratch> scratch(new Scratch);
+  static thread_local std::unique_ptr<Scratch> scratch;
+  if (!scratch) scratch.reset(new Scratch);
   const int width = columns.end - columns.begin, depth = terms.end - terms.begin;
   pack_b(call, call.b + terms.begin * call.b_row + columns.begin * call.b_col, depth, width, scratch->b);
   const bool copied = call.a_col != 1 || call.sums;
@@ -192,17 +197,14 @@ void add_block(const Call& call, int64_t split, Range rows, Range columns, Range
   }
 }
 
-}  // namespace
-
 // Threads share out the result, and never one element's sum, so their number does not change the bits.
-FASTVP_EXPORT void gemm(const Call& call) {
+void multiply_all(const Call& call) {
   const int64_t threads = call.m * call.n * call.k < 1 << 19 ? 1 : call.threads;
   const int64_t across = ceil_div(call.n, WIDTH), strips = ceil_div(call.m, ROWS);
   int64_t down = ceil_div(call.m, TALLEST);
   auto tasks = [&] { return across * down * call.splits; };
   while (down < strips && 10 * tasks() < 9 * ceil_div(tasks(), threads) * threads) ++down;
-#pragma omp parallel for schedule(dynamic) num_threads(call.threads) if (threads > 1)
-  for (int64_t task = 0; task < tasks(); ++task) {
+  parallel_for<Schedule::ON_DEMAND>(tasks(), threads, [&](int64_t task) {
     const int64_t split = task / across / down;
     const Range rows = part(call.m, task / across % down, down, ROWS);
     const Range columns = part(call.n, task % across, across, PANEL);
@@ -211,5 +213,11 @@ FASTVP_EXPORT void gemm(const Call& call) {
       const Range terms = part(call.k, split * blocks + block, call.splits * blocks, LANES);
       add_block(call, split, rows, columns, terms, block == 0, block + 1 == blocks);
     }
-  }
+  });
+}
+
+}  // namespace
+
+FASTVP_EXPORT int gemm(const Call& call) {
+  return guarded([&] { multiply_all(call); });
 }

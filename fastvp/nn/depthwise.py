@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fastvp.nn.fusion import fusable
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.ops.depthwise.dwconv3d import dwconv3d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 
 INCEPTION_KERNELS = ((3, 3, 3), (11, 1, 1), (1, 11, 1), (1, 1, 11))
@@ -38,7 +40,17 @@ class _Filters(nn.Module):
 class DepthwiseConv2d(_Filters):
     """`nn.Conv2d(channels, channels, kernel_size, padding="same", dilation=dilation, groups=channels)`.
 
-    It has that layer's `state_dict`, and also takes (B, C, T, H, W), frame by frame.
+    It has that layer's `state_dict`. It takes (B, C, H, W), and also (B, C, T, H, W) frame by frame.
+
+    Args:
+        channels: C.
+        kernel_size: One odd size, or one each for H and W.
+        dilation: The distance between taps.
+        bias: Whether it has a bias.
+
+    Example:
+        >>> fastvp.nn.DepthwiseConv2d(16, 7, dilation=3)(torch.randn(2, 16, 12, 12)).shape
+        torch.Size([2, 16, 12, 12])
     """
 
     def __init__(
@@ -56,11 +68,27 @@ class DepthwiseConv2d(_Filters):
         return f"{super().extra_repr()}, dilation={self.dilation}"
 
 
+class _Branch(_Filters):
+    """A depthwise `nn.Conv3d` with "same" padding."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dwconv3d(x, self.weight, self.bias)
+
+
 class InceptionDWConv3d(nn.Module):
     """Depthwise `nn.Conv3d` branches with "same" padding over the last channels of (B, C, T, H, W).
 
-    Branch k filters `group_sizes[k]` channels, an eighth of them by default, and the leading channels that
-    no branch covers pass through. A group of no channels has no branch.
+    The leading channels, which no branch covers, pass through.
+
+    Args:
+        channels: C.
+        kernel_sizes: Each branch's odd (kt, kh, kw).
+        group_sizes: Each branch's channels, an eighth of C by default. A group of none has no branch.
+        bias: Whether the branches have biases.
+
+    Example:
+        >>> fastvp.nn.InceptionDWConv3d(16)(torch.randn(2, 16, 4, 8, 8)).shape
+        torch.Size([2, 16, 4, 8, 8])
     """
 
     def __init__(
@@ -78,17 +106,28 @@ class InceptionDWConv3d(nn.Module):
             )
         self.channels = channels
         self.branches = nn.ModuleList(
-            _Filters(size, kernel, 3, bias) for size, kernel in zip(sizes, kernel_sizes, strict=True) if size
+            _Branch(size, kernel, 3, bias) for size, kernel in zip(sizes, kernel_sizes, strict=True) if size
         )
 
     @property
     def weights(self) -> list[Tensor]:
+        """Each branch's (g, 1, kt, kh, kw)."""
         return [branch.weight for branch in self.branches]  # type: ignore[misc]
 
     @property
     def biases(self) -> list[Tensor | None]:
+        """Each branch's (g,), or None."""
         return [branch.bias for branch in self.branches]  # type: ignore[misc]
+
+    def branches_are_fusable(self) -> bool:
+        """Whether `weights` and `biases` say all that calling the branches would."""
+        return all(fusable(branch, _Branch) for branch in self.branches)
 
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("B", self.channels, "T", "H", "W"))
-        return inception_dwconv3d(x, self.weights, self.biases)
+        if self.branches_are_fusable():
+            return inception_dwconv3d(x, self.weights, self.biases)
+        sizes = [next(branch.parameters()).shape[0] for branch in self.branches]
+        kept, *groups = x.split([self.channels - sum(sizes), *sizes], dim=1)
+        parts = [branch(group) for branch, group in zip(self.branches, groups, strict=True)]
+        return torch.cat([kept.to(parts[0].dtype), *parts], dim=1)  # autocast sets the branches' dtype

@@ -4,16 +4,19 @@ import copy
 import dataclasses
 import itertools
 import json
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fastvp.models.presets import create_model
 from fastvp.models.siam.config import PRESETS, SIAMConfig
 from fastvp.models.siam.model import SIAM
+from fastvp.nn.mixers import transient
 from fastvp.nn.mixers.modules import MIXERS, DaMiBlock, SpatialMixer, SpatiotemporalMixer, TemporalMixer
 from fastvp.nn.mixers.pointwise import arranged
 from fastvp.ops.core.dispatch import backend, record
@@ -171,14 +174,57 @@ def test_every_layer_runs_fused_with_no_copy_in_a_block(device):
     assert "aten::clone" not in {event.name for event in run.events()}
 
 
-@pytest.mark.parametrize(("dtype", "clips"), [(torch.float32, 14), (torch.bfloat16, 10)])
-def test_block_keeps_well_under_half_of_what_the_reference_does(dtype, clips):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_recompute_keeps_a_third_of_what_the_reference_does(dtype):
     block = DaMiBlock(16, 2, 4, recompute=True).to(dtype)
     x = arranged(torch.randn(2, 16, 2, 48, 48, dtype=dtype)).requires_grad_()
     fused = kept_bytes(lambda: block(x))
     with backend("reference"):
         plain = kept_bytes(lambda: block(x))
-    assert fused < (clips + 1) * x.nbytes < 0.4 * plain
+    assert fused < 11 * x.nbytes < plain / 3
+
+
+@pytest.mark.parametrize(("free", "remade"), [(None, False), (2**40, False), (2**16, True)])
+def test_activations_are_remade_unasked_only_when_memory_is_short(free, remade, monkeypatch):
+    monkeypatch.setattr(transient, "_NEGLIGIBLE_BYTES", 0)
+    monkeypatch.setattr(transient.memory, "available", lambda: free)
+    y = DaMiBlock(8, 2, 2)(torch.randn(2, 8, 2, 8, 8))
+    with record() as calls:
+        y.sum().backward()
+    assert bool(calls) == remade
+
+
+def test_the_shortcut_gradients_are_added_inside_the_products():
+    block, x = DaMiBlock(16, 2, 2), arranged(torch.randn(2, 16, 2, 12, 12)).requires_grad_()
+    y = block(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as run:
+        torch.autograd.grad(y, x, y)
+    sums = [event.input_shapes[0] for event in run.events() if event.name in ("aten::add", "aten::add_")]
+    assert [shape for shape in sums if math.prod(shape) == x.numel()] == []
+
+
+@pytest.mark.parametrize("name", ["triton", "native", "torch"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_temporal_mixer_on_each_backend(name, recompute, device, monkeypatch):
+    if name == "native" and device.type != "cpu":
+        pytest.skip("the C++ product runs on the CPU")
+    monkeypatch.delattr(torch, "_addmm_activation")  # as on Apple's MPS
+
+    def call(mixer, x):
+        with backend(name):
+            return mixer(x)
+
+    assert_same(disturb(TemporalMixer(4, 2, 1, recompute)), torch.randn(2, 4, 2, 3, 5, device=device), call)
+
+
+def test_a_pruned_or_biasless_branch_is_honoured():
+    mixer, x = disturb(SpatiotemporalMixer(8, 2, recompute=True)), torch.randn(2, 8, 2, 4, 5)
+    mixer.inception.branches[1].bias = None
+    assert_same(mixer, x)
+    branch = prune.l1_unstructured(mixer.inception.branches[0], "weight", 0.5)
+    before = mixer(x)
+    branch.weight_mask.zero_()
+    assert not torch.allclose(mixer(x), before)
 
 
 def test_autocast_is_as_close_as_the_reference(device):

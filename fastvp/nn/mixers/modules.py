@@ -1,7 +1,7 @@
 """SIAM's three mixers and the DaMi block that joins them. All map (B, C, T, H, W) to the same shape.
 
 Each mixer has two forms with one set of parameters. `_plain` calls its layers in order. `_fused` works on the
-layout of `fastvp.nn.pointwise`, folds adjacent linear maps, and remakes its cheap activations in backward.
+rows of `fastvp.nn.mixers.pointwise`, and folds adjacent linear maps into one.
 """
 
 import math
@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from fastvp.nn.depthwise import DepthwiseConv2d, InceptionDWConv3d
-from fastvp.nn.fusion import is_plain
+from fastvp.nn.fusion import fusable, fusable_batch_norm, fusion_enabled, is_ordinary
 from fastvp.nn.mixers.pointwise import (
     Affine,
     affine,
@@ -24,13 +24,12 @@ from fastvp.nn.mixers.pointwise import (
     to_rows,
     unstack,
 )
-from fastvp.nn.mixers.transient import with_transients
+from fastvp.nn.mixers.transient import Transients, dropping, should_drop
 from fastvp.nn.norm import norm_act
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
-from fastvp.ops.core.dispatch import reference_only
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
-from fastvp.ops.linear.mlp import mlp
+from fastvp.ops.linear.mlp import mlp, mlp_branch
 
 MIXERS = ("spatial", "spatiotemporal", "temporal")
 
@@ -47,12 +46,20 @@ def _present(*parameters: Tensor | None) -> list[Tensor]:
     return [parameter for parameter in parameters if parameter is not None]
 
 
+def _branch(rows: Tensor, *maps: Affine, recompute: bool = False) -> tuple[Tensor, Tensor]:
+    """The maps, with a ReLU between each two, and the alias of `rows` that `mlp_branch` returns."""
+    return mlp_branch(rows, [each.weight for each in maps], [each.bias for each in maps], recompute)
+
+
 class _Mixer(nn.Module):
     """`x + relu(norm(project_out(core(project_in(x)))))`."""
 
     project_in: nn.Module
     project_out: nn.Module
     norm: nn.Module
+    #: Those of its convolutions and its norm.
+    _axes = 2
+    recompute = False
 
     def __init__(self, channels: int, expansion: int, recompute: bool, frames: int | None = None) -> None:
         super().__init__()
@@ -65,20 +72,24 @@ class _Mixer(nn.Module):
     def _projection(self, kind: type[nn.Module], inputs: int, outputs: int) -> nn.Module:
         return kind(inputs, outputs, 1) if self.expansion > 1 else nn.Identity()
 
+    @property
+    def _projects(self) -> bool:
+        return not isinstance(self.project_in, nn.Identity)
+
     def _fusable(self) -> bool:
-        """Whether the layers that `_fused` bypasses, or hands another shape, are as they were made."""
-        if not is_plain(self.norm, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
+        """Whether every layer that `_fused` bypasses, or hands another shape, is what it computes."""
+        if not fusable_batch_norm(self.norm, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
             return False
-        if self.expansion > 1:
-            return is_pointwise(self.project_in, self.project_out)
-        return is_plain(self.project_in, nn.Identity) and is_plain(self.project_out, nn.Identity)
+        if self._projects:
+            return is_pointwise(self._axes, self.project_in, self.project_out)
+        return fusable(self.project_in, nn.Identity) and fusable(self.project_out, nn.Identity)
 
     def _plain(self, x: Tensor) -> Tensor:
         """The branch, with its norm but not its ReLU."""
         raise NotImplementedError
 
-    def _fused(self, x: Tensor, transient: Callable[..., Tensor]) -> Tensor:
-        """The branch up to its norm, as rows."""
+    def _fused(self, x: Tensor, transients: Transients) -> tuple[Tensor, Tensor]:
+        """The branch up to its norm, and `x` for the shortcut, both as rows."""
         raise NotImplementedError
 
     def _for_norm(self, rows: Tensor, x: Tensor) -> Tensor:
@@ -86,23 +97,44 @@ class _Mixer(nn.Module):
         return rows.unflatten(0, (x.shape[0], math.prod(x.shape[2:]) // (self.frames or 1), 1)).movedim(-1, 1)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Add the branch of `x` to `residual`, which is `x` by default."""
+        """Add the branch of `x` to `residual`.
+
+        Args:
+            x: (B, C, T, H, W), with any strides.
+            residual: Of the same shape, and `x` by default.
+        """
         check_tensor("x", x, ("B", self.channels, self.frames or "T", "H", "W"))
         if residual is not None:
             check_tensor("residual", residual, x.shape, x)
             check_dtype("residual", residual, x)
-        if reference_only() or not self._fusable():
+        if not (self._fusable() and is_ordinary(x)):
             return (x if residual is None else residual) + self._plain(x).relu()
         x, stacked = arranged(x), self.frames is not None
         cast = x.to(compute_dtype(x))
-        rows = with_transients(partial(self._fused, cast), cast, self.expansion, self.recompute)
-        base = self._for_norm(to_rows(x if residual is None else residual, stacked), x)
-        y = norm_act(self._for_norm(rows, x), self.norm, 0.0, base)
+        if should_drop(cast, 4 if stacked else self.expansion, self.recompute):
+            with dropping() as transients:
+                rows, shortcut = self._fused(cast, transients)
+        else:
+            rows, shortcut = self._fused(cast, Transients())
+        if residual is not None or cast.dtype != x.dtype:
+            shortcut = to_rows(x if residual is None else residual, stacked)
+        y = norm_act(self._for_norm(rows, x), self.norm, 0.0, self._for_norm(shortcut, x))
         return from_rows(y.movedim(1, -1).flatten(0, -2), x, stacked)
 
 
 class SpatialMixer(_Mixer):
-    """Mixes within each frame: depthwise 5x5, depthwise 7x7 with dilation 3, then 1x1."""
+    """Mixes within each frame: depthwise 5x5, depthwise 7x7 with dilation 3, then 1x1.
+
+    Args:
+        channels: C, of the (B, C, T, H, W) that it takes and returns.
+        expansion: Above 1, the filters run at this many times C, between 1x1 projections.
+        recompute: Make cheap activations again in backward instead of keeping them. Without it, that is done
+            only when memory is short.
+
+    Example:
+        >>> fastvp.nn.SpatialMixer(8, expansion=2)(torch.randn(2, 8, 3, 6, 6)).shape
+        torch.Size([2, 8, 3, 6, 6])
+    """
 
     def __init__(self, channels: int, expansion: int = 1, recompute: bool = False) -> None:
         super().__init__(channels, expansion, recompute)
@@ -115,27 +147,41 @@ class SpatialMixer(_Mixer):
         self.norm = nn.BatchNorm2d(channels)
 
     def _fusable(self) -> bool:
-        depthwise = is_plain(self.local, DepthwiseConv2d) and is_plain(self.dilated, DepthwiseConv2d)
-        return super()._fusable() and depthwise and is_pointwise(self.pointwise)
+        depthwise = fusable(self.local, DepthwiseConv2d) and fusable(self.dilated, DepthwiseConv2d)
+        return super()._fusable() and depthwise and is_pointwise(2, self.pointwise)
 
     def _plain(self, x: Tensor) -> Tensor:
         y = self.project_in(x.transpose(1, 2).flatten(0, 1))
         y = self.norm(self.project_out(self.pointwise(self.dilated(self.local(y)))))
         return y.unflatten(0, (x.shape[0], x.shape[2])).transpose(1, 2)
 
-    def _fused(self, x: Tensor, transient: Callable[..., Tensor]) -> Tensor:
-        local, last = self.local, affine(self.pointwise)
-        if self.expansion == 1:
-            return linear(to_rows(self.dilated(local(x))), *last)
-        wide = from_rows(transient(linear, to_rows(x), *affine(self.project_in)), x)
-        wide = transient(
-            partial(dwconv2d, dilation=local.dilation), wide, *_present(local.weight, local.bias)
-        )
-        return linear(to_rows(self.dilated(wide)), *fold(last, affine(self.project_out)))
+    def _fused(self, x: Tensor, transients: Transients) -> tuple[Tensor, Tensor]:
+        local, last, rows = self.local, affine(self.pointwise), to_rows(x)
+        if not self._projects:
+            return linear(to_rows(self.dilated(local(x))), *last), rows
+        first = affine(self.project_in)
+        wide, shortcut = _branch(rows, first)
+        wide = from_rows(transients.mark(wide, linear, rows, *first), x)
+        remake = partial(dwconv2d, dilation=local.dilation)
+        wide = transients.mark(local(wide), remake, wide, *_present(local.weight, local.bias))
+        return linear(to_rows(self.dilated(wide)), *fold(last, affine(self.project_out))), shortcut
 
 
 class SpatiotemporalMixer(_Mixer):
-    """Mixes across space and time: depthwise 3x3x3, 11x1x1, 1x11x1 and 1x1x11, each on an eighth."""
+    """Mixes across space and time: depthwise 3x3x3, 11x1x1, 1x11x1 and 1x1x11, each on an eighth.
+
+    Args:
+        channels: C, of the (B, C, T, H, W) that it takes and returns.
+        expansion: Above 1, the filters run at this many times C, between 1x1 projections.
+        recompute: Make cheap activations again in backward instead of keeping them. Without it, that is done
+            only when memory is short.
+
+    Example:
+        >>> fastvp.nn.SpatiotemporalMixer(8, expansion=2)(torch.randn(2, 8, 3, 6, 6)).shape
+        torch.Size([2, 8, 3, 6, 6])
+    """
+
+    _axes = 3
 
     def __init__(self, channels: int, expansion: int = 1, recompute: bool = False) -> None:
         super().__init__(channels, expansion, recompute)
@@ -150,37 +196,56 @@ class SpatiotemporalMixer(_Mixer):
         self.norm = nn.BatchNorm3d(channels)
 
     def _fusable(self) -> bool:
-        return super()._fusable() and is_plain(self.inception, InceptionDWConv3d)
+        layer = self.inception
+        return super()._fusable() and fusable(layer, InceptionDWConv3d) and layer.branches_are_fusable()
 
     def _plain(self, x: Tensor) -> Tensor:
         return self.norm(self.project_out(self.inception(self.project_in(x))))
 
-    def _fused(self, x: Tensor, transient: Callable[..., Tensor]) -> Tensor:
-        if self.expansion == 1:
-            return to_rows(self.inception(x))
+    def _fused(self, x: Tensor, transients: Transients) -> tuple[Tensor, Tensor]:
+        rows = to_rows(x)
+        if not self._projects:
+            return to_rows(self.inception(x)), rows
         # The channels that pass through are never formed: their two projections fold into one.
-        weights, biases = self.inception.weights, self.inception.biases
-        groups, filtered = len(weights), sum(weight.shape[0] for weight in weights)
-        sizes = [self.inception.channels - filtered, filtered]
         first, last = affine(self.project_in), affine(self.project_out)
-        in_weights, in_biases = first.weight.split(sizes), first.bias.split(sizes)
-        out_weights = last.weight.split(sizes, 1)
+        weights, biases = self.inception.weights, self.inception.biases
+        filtered = sum(weight.shape[0] for weight in weights)
+        sizes = [first.weight.shape[0] - filtered, filtered]
+        kept_in, filtered_in = map(Affine, first.weight.split(sizes), first.bias.split(sizes))
+        kept_out, filtered_out = last.weight.split(sizes, 1)
+        passed, shortcut = _branch(rows, fold(kept_in, Affine(kept_out, last.bias)))
+        wide, shortcut = _branch(shortcut, filtered_in)
+        wide = from_rows(transients.mark(wide, linear, rows, *filtered_in), x)
+        biased = [bias is not None for bias in biases]
 
         def inception(x: Tensor, *parameters: Tensor) -> Tensor:
-            return inception_dwconv3d(x, parameters[:groups], parameters[groups:] or None)
+            present = iter(parameters[len(biased) :])
+            return inception_dwconv3d(
+                x, parameters[: len(biased)], [next(present) if b else None for b in biased]
+            )
 
-        rows = to_rows(x)
-        passed = linear(rows, *fold(Affine(in_weights[0], in_biases[0]), Affine(out_weights[0], last.bias)))
-        wide = from_rows(transient(linear, rows, in_weights[1], in_biases[1]), x)
-        wide = transient(inception, wide, *_present(*weights, *biases))
-        return mlp(to_rows(wide), [out_weights[1]], residual=passed)
+        inputs = wide, *_present(*weights, *biases)
+        wide = transients.mark(inception(*inputs), inception, *inputs)
+        return mlp(to_rows(wide), [filtered_out], residual=passed), shortcut
 
     def _for_norm(self, rows: Tensor, x: Tensor) -> Tensor:
         return super()._for_norm(rows, x).unsqueeze(-1)
 
 
 class TemporalMixer(_Mixer):
-    """Mixes the stacked frames at each pixel: 1x1 to four times the width, ReLU, and 1x1 back."""
+    """Mixes the stacked frames at each pixel: 1x1 to four times the width, ReLU, and 1x1 back.
+
+    Args:
+        channels: C, of the (B, C, T, H, W) that it takes and returns.
+        frames: T.
+        expansion: Above 1, it has a 1x1 projection at each end.
+        recompute: Make cheap activations again in backward instead of keeping them. Without it, that is done
+            only when memory is short.
+
+    Example:
+        >>> fastvp.nn.TemporalMixer(8, frames=3)(torch.randn(2, 8, 3, 6, 6)).shape
+        torch.Size([2, 8, 3, 6, 6])
+    """
 
     def __init__(self, channels: int, frames: int, expansion: int = 1, recompute: bool = False) -> None:
         super().__init__(channels, expansion, recompute, frames)
@@ -192,29 +257,41 @@ class TemporalMixer(_Mixer):
         self.norm = nn.BatchNorm2d(stacked)
 
     def _fusable(self) -> bool:
-        return super()._fusable() and is_pointwise(self.up, self.down)
+        return super()._fusable() and is_pointwise(2, self.up, self.down)
 
     def _plain(self, x: Tensor) -> Tensor:
         y = self.project_out(self.down(self.up(self.project_in(stack(x))).relu()))
         return unstack(self.norm(y), x.shape[2])
 
-    def _fused(self, x: Tensor, transient: Callable[..., Tensor]) -> Tensor:
+    def _fused(self, x: Tensor, transients: Transients) -> tuple[Tensor, Tensor]:
         rows, up, down = to_rows(x, stacked=True), affine(self.up), affine(self.down)
-        if self.expansion > 1:
+        if self._projects:
             first, last = affine(self.project_in), affine(self.project_out)
             # Folding a projection costs as much as applying it to 4 rows a channel.
             if rows.shape[0] <= 5 * rows.shape[1]:
-                return linear(_perceptron(linear(rows, *first), up, down), *last)
+                rows, shortcut = _branch(rows, first)
+                rows = mlp(rows, [up.weight, down.weight], [up.bias, down.bias], recompute=transients.dropped)
+                return linear(rows, *last), shortcut
             up, down = fold(first, up), fold(down, last)
-        return _perceptron(rows, up, down)
-
-
-def _perceptron(rows: Tensor, up: Affine, down: Affine) -> Tensor:
-    return mlp(rows, [up.weight, down.weight], [up.bias, down.bias])
+        return _branch(rows, up, down, recompute=transients.dropped)
 
 
 class DaMiBlock(nn.Module):
-    """The named mixers, one after another or, if `parallel`, as x plus the sum of their branches."""
+    """SIAM's block: a few mixers, one after another or side by side.
+
+    Args:
+        channels: C, of the (B, C, T, H, W) that it takes and returns.
+        frames: T.
+        expansion: Each mixer's.
+        mixers: Any of "spatial", "spatiotemporal" and "temporal", in order.
+        parallel: Give x plus the sum of the mixers' branches.
+        recompute: Make cheap activations again in backward instead of keeping them. Without it, that is done
+            only when memory is short.
+
+    Example:
+        >>> fastvp.nn.DaMiBlock(8, frames=3)(torch.randn(2, 8, 3, 6, 6)).shape
+        torch.Size([2, 8, 3, 6, 6])
+    """
 
     def __init__(
         self,
@@ -236,7 +313,7 @@ class DaMiBlock(nn.Module):
         self.parallel = parallel
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.parallel and not reference_only():
+        if self.parallel and fusion_enabled():
             check_tensor("x", x, "BCTHW")
             x = arranged(x)  # once for all the branches
         y = x

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastvp.nn.fusion import is_plain
+from fastvp.nn.fusion import fusable_conv, is_ordinary
 from fastvp.ops.core.checks import compute_dtype
-from fastvp.ops.core.dispatch import reference_only
 from fastvp.ops.linear.mlp import mlp
 
 
@@ -38,6 +37,7 @@ def stack(x: Tensor) -> Tensor:
 
 
 def unstack(x: Tensor, frames: int) -> Tensor:
+    """The inverse of `stack`."""
     return x.unflatten(1, (frames, x.shape[1] // frames)).transpose(1, 2)
 
 
@@ -48,15 +48,9 @@ class Affine(NamedTuple):
     bias: Tensor
 
 
-def is_pointwise(*layers: Any) -> bool:
-    """Whether `affine` may stand in for calling each of these 1x1 convolutions."""
-    return all(
-        is_plain(layer, nn.Conv2d, nn.Conv3d)
-        and layer.bias is not None
-        and layer.groups == 1
-        and all(size == 1 for size in layer.kernel_size)
-        for layer in layers
-    )
+def is_pointwise(axes: int, *layers: Any) -> bool:
+    """Whether `affine` may stand in for calling each of these 1x1 convolutions, which have 2 or 3 axes."""
+    return all(fusable_conv(layer, (1,) * axes) and layer.bias is not None for layer in layers)
 
 
 def affine(layer: Any) -> Affine:
@@ -66,6 +60,7 @@ def affine(layer: Any) -> Affine:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """One affine map over rows."""
     return mlp(rows, [weight], [bias])
 
 
@@ -76,6 +71,6 @@ def fold(first: Affine, second: Affine) -> Affine:
 
 def convolve_stacked(x: Tensor, layer: nn.Module) -> Tensor:
     """Apply a 1x1 `nn.Conv2d` to the stacked frames of a clip."""
-    if reference_only() or not is_pointwise(layer):
+    if not (is_pointwise(2, layer) and is_ordinary(x)):
         return unstack(layer(stack(x)), x.shape[2])
     return from_rows(linear(to_rows(x, stacked=True), *affine(layer)), x, stacked=True)

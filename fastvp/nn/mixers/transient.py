@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fastvp.ops.core import dispatch
 from fastvp.runtime import memory
+from fastvp.runtime.torch_private import has_saved_tensor_hooks, write_count
 
 #: Gives a saved tensor to the backward pass.
 Source = Callable[[], Tensor]
-#: `transient(make, *inputs)` returns `make(*inputs)`, and marks it as cheap to make again.
-Transient = Callable[..., Tensor]
 
 #: Memory is short when it can't hold this many more of a mixer's widest activation. A training step of a
 #: SIAM preset keeps about half as many.
@@ -42,10 +41,10 @@ def _memory_is_short(device: torch.device, activation_bytes: int) -> bool:
 
 def _kept(tensor: Tensor) -> Source:
     """Hold a tensor as autograd would: with no graph, and refusing it once it has been written to."""
-    alias, version = tensor.detach(), tensor._version
+    alias, version = tensor.detach(), write_count(tensor)
 
     def source() -> Tensor:
-        if alias._version != version:
+        if write_count(alias) != version:
             raise RuntimeError(
                 "a tensor needed for gradient computation was modified by an inplace operation"
             )
@@ -68,42 +67,59 @@ def _remade(make: Callable[..., Tensor], sources: Sequence[Source], like: Tensor
     return source
 
 
-def with_transients(body: Callable[[Transient], Tensor], x: Tensor, expansion: int, always: bool) -> Tensor:
-    """Run `body(transient)`, and drop its transient activations if asked to or if memory is short.
+class Transients:
+    """Where a mixer names its transient activations. This one keeps them, as autograd does."""
 
-    Backward then calls each `make` again, so it must read no tensor but its inputs, and return a new one.
-    Unlike an activation checkpoint, this does not run the value's consumer a second time. Inside
-    `torch.compile`, a checkpoint or offloading, those decide what is kept.
+    dropped = False
 
-    Args:
-        body: Computes the result, and makes its cheap activations through `transient`.
-        x: The input of `body`.
-        expansion: The size of its widest activation, in multiples of `x`.
-        always: Drop the activations however much memory is free.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or not torch.is_grad_enabled()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        or not (always or _memory_is_short(x.device, x.nbytes * expansion))
-    ):
-        return body(lambda make, *inputs: make(*inputs))
-    made: dict[torch.UntypedStorage, Source] = {}
+    def mark(self, value: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Return `value`, which is `make(*inputs)`. `make` must read no other tensor, and return a new one."""
+        return value
 
-    def pack(tensor: Tensor) -> Source:
-        source = made.get(tensor.untyped_storage())
+
+class _Dropped(Transients):
+    dropped = True
+
+    def __init__(self) -> None:
+        self.sources: dict[torch.UntypedStorage, Source] = {}
+
+    def mark(self, value: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        self.sources[value.untyped_storage()] = _remade(make, [self.pack(x) for x in inputs], value)
+        return value
+
+    def pack(self, tensor: Tensor) -> Source:
+        """What autograd holds in place of a tensor that an op saves."""
+        source = self.sources.get(tensor.untyped_storage())
         if source is None:
             return _kept(tensor)
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
         return lambda: source().as_strided(*view)
 
-    def transient(make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        value = make(*inputs)
-        made[value.untyped_storage()] = _remade(make, [pack(x) for x in inputs], value)
-        return value
 
+def should_drop(x: Tensor, expansion: int, asked: bool) -> bool:
+    """Whether a mixer should drop its transient activations: if asked to, or if memory is short.
+
+    Inside `torch.compile`, a checkpoint or offloading, those decide what is kept.
+
+    Args:
+        x: The mixer's input.
+        expansion: The size of its widest activation, in multiples of `x`.
+        asked: The mixer's `recompute` setting.
+    """
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or has_saved_tensor_hooks():
+        return False
+    return asked or _memory_is_short(x.device, x.nbytes * expansion)
+
+
+@contextmanager
+def dropping() -> Iterator[Transients]:
+    """A block in which no op keeps a marked activation.
+
+    Unlike an activation checkpoint, this does not run the activation's consumer a second time.
+    """
+    transients = _Dropped()
     try:
-        with saved_tensors_hooks(pack, operator.call):
-            return body(transient)
+        with saved_tensors_hooks(transients.pack, operator.call):
+            yield transients
     finally:
-        made.clear()  # the graph holds `pack`, and would hold the values through it
+        transients.sources.clear()  # the graph holds `pack`, and would hold the values through it

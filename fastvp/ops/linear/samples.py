@@ -9,13 +9,18 @@ from fastvp.ops.linear.mlp import mlp
 
 
 def _mlp_arguments(
-    rows: int = 13, widths: tuple[int, ...] = (7, 21, 9), bias: bool = True, residual: bool = True
+    rows: int = 13,
+    widths: tuple[int, ...] = (7, 21, 9),
+    bias: bool = True,
+    residual: bool = True,
+    recompute: bool = False,
 ) -> Arguments:
     return {
         "x": torch.randn(rows, widths[0]),
         "weights": [torch.randn(outputs, inputs) / inputs**0.5 for inputs, outputs in pairwise(widths)],
         "biases": [torch.randn(outputs) for outputs in widths[1:] if bias],
         "residual": torch.randn(rows, widths[-1]) if residual else None,
+        "recompute": recompute,
     }
 
 
@@ -27,6 +32,7 @@ MLP = Sample(
         "one": {"rows": 1, "widths": (1, 1)},
         "linear": {"widths": (33, 48), "bias": False},
         "deep": {"widths": (5, 1, 32, 3), "bias": False, "residual": False},
+        "recomputed": {"widths": (16, 32, 48, 16), "recompute": True},
         "wide": {"rows": 101, "widths": (331, 343, 277)},
         "tall": {"rows": 2077, "widths": (17, 99)},
         "empty": {"rows": 0},

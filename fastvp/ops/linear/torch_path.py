@@ -1,4 +1,4 @@
-"""The products of a linear layer on PyTorch's own, which on a GPU are cuBLAS's."""
+"""A `fastvp.ops.linear.operators.LinearPath` on PyTorch's own products, which on a GPU are cuBLAS's."""
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +8,7 @@ from fastvp.runtime.torch_private import linear_relu
 
 
 def product(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    addend: Tensor | None = None,
-    gate: Tensor | None = None,
-    relu: bool = False,
+    a: Tensor, b: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, relu: bool = False
 ) -> Tensor:
     if relu and bias is not None and addend is None:
         y = linear_relu(a, b.T, bias)
@@ -23,9 +18,14 @@ def product(
         y = F.linear(a, b.T, bias)
         y = y if addend is None else y.add_(addend)
         y = y.relu_() if relu else y
-    if gate is not None:
-        torch.ops.aten.threshold_backward.grad_input(y, gate, 0, grad_input=y)
     return y.contiguous()
+
+
+def hidden_gradient(grad: Tensor, weight: Tensor, hidden: Tensor, with_sums: bool) -> tuple[Tensor, None]:
+    result = product(grad, weight)
+    if result.is_cpu or result.is_cuda:
+        return torch.ops.aten.threshold_backward.grad_input(result, hidden, 0, grad_input=result), None
+    return result.masked_fill_(hidden <= 0, 0), None
 
 
 def parameter_gradients(grad: Tensor, x: Tensor, with_bias: bool) -> list[Tensor]:
