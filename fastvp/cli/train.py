@@ -64,6 +64,7 @@ def train(
     scale: shared.FieldScale = None,
     frame_stride: shared.FrameStride = None,
     scene_cuts: shared.SceneCuts = None,
+    frame_order: shared.FrameOrder = None,
     mask_missing: shared.MaskMissing = None,
     split: shared.Split = None,
     split_seed: shared.SplitSeed = None,

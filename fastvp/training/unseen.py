@@ -63,22 +63,26 @@ def _recover_frame_ids(record: Record) -> dict[str, Tensor] | None:
     )
 
 
-def _seen_frames(entry: Entry, data: Dataset, on: str) -> list[Tensor]:
-    """The identities of the frames that shaped a model, and that the split of `data` may not keep out."""
+def _seen_frames(entry: Entry, data: Dataset, splits: tuple[str, ...]) -> tuple[list[Tensor], list[Tensor]]:
+    """The identities of the frames in those `splits` of a model's run, and of those that its first weights saw.
+
+    They come in two lists: those that the split of `data` already keeps apart, and those that may be anywhere.
+    """
     record = entry.trained.record
-    if record is None or record.path == NO_PATH:
-        return []
+    if record is None:
+        return [], []
     ids = RunFolder(run_folder_of(entry.path)).frame_ids()
-    names = ["inherited"]
-    if record.fingerprint != data.fingerprint:
-        names += ["train", "val"] if on == "test" else ["train"]
-        ids = ids or _recover_frame_ids(record) or {}
+    inherited = [ids["inherited"]] if "inherited" in ids else []
+    if record.fingerprint == data.fingerprint:
+        return [data.frame_ids(*splits)], inherited
+    if not ids and record.path != NO_PATH:
+        ids = _recover_frame_ids(record) or {}
         if not ids and data.options.split not in ("test", "official"):
             raise ValueError(
                 f"{entry.path} does not list its training frames, and {record.path} is gone or has changed, so "
                 "they might be scored. Restore that data; or, if none of this data was trained on, add --split test"
             )
-    return [ids[name] for name in names if name in ids]
+    return [], inherited + [ids[name] for name in splits if name in ids]
 
 
 def open_unseen(entries: list[Entry], path: Path, horizon: int, on: str) -> list[Dataset]:
@@ -108,13 +112,15 @@ def open_unseen(entries: list[Entry], path: Path, horizon: int, on: str) -> list
         )
     if on == "train":
         return datasets
-    pairs = zip(entries, datasets, strict=True)
-    seen = [ids for entry, data in pairs for ids in _seen_frames(entry, data, on)]
-    if not seen:
+    apart: list[Tensor] = []
+    anywhere: list[Tensor] = []
+    for entry, data in zip(entries, datasets, strict=True):
+        first, second = _seen_frames(entry, data, ("train", "val") if on == "test" else ("train",))
+        apart, anywhere = apart + first, anywhere + second
+    if not anywhere or not any(
+        torch.isin(data.frame_ids(on), torch.cat(anywhere)).any() for data in datasets
+    ):
         return datasets
-    ids = torch.cat(seen)
-    if on == "test":
-        return [data.excluding(ids) for data in datasets]
-    if any(torch.isin(data.frame_ids("val"), ids).any() for data in datasets):
+    if on == "val":
         raise ValueError("the val split of this data holds frames that were trained on; score --on test")
-    return datasets
+    return [data.excluding(torch.cat(apart + anywhere)) for data in datasets]

@@ -1,7 +1,9 @@
 """Tiny models, and the commands run in this process."""
 
+import json
 import sys
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -65,3 +67,29 @@ def interrupt(monkeypatch, at):
             raise InterruptedError
 
     before_each_step(monkeypatch, stop)
+
+
+def evaluated(tmp_path, *arguments):
+    fastvp("eval", *arguments, "--json", tmp_path / "scores.json")
+    return json.loads((tmp_path / "scores.json").read_text(), parse_constant=pytest.fail)
+
+
+def damage(path, name):
+    """Flip one bit of a tensor in a safetensors file."""
+    content = bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    content[start + json.loads(content[8:start])[name]["data_offsets"][0]] ^= 1
+    path.write_bytes(content)
+
+
+class Tiny(torch.nn.Module):
+    """A user's module, from two RGB frames to one, with dropout, tied weights and an infinite buffer."""
+
+    def __init__(self, dropout=0.2):
+        super().__init__()
+        self.conv, self.dropout = torch.nn.Conv2d(6, 3, 3, padding=1), torch.nn.Dropout(dropout)
+        self.tied = self.conv
+        self.register_buffer("limit", torch.tensor(torch.inf))
+
+    def forward(self, frames):
+        return self.conv(self.dropout(frames.flatten(1, 2))).minimum(self.limit)[:, None]

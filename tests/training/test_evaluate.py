@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +8,7 @@ from fastvp.metrics import psnr
 from fastvp.models.checkpoint.files import load
 from fastvp.models.presets import PRESETS
 from tests.data import layouts
-from tests.training.support import fastvp, train
-
-
-def evaluated(tmp_path, *arguments):
-    fastvp("eval", *arguments, "--json", tmp_path / "scores.json")
-    return json.loads((tmp_path / "scores.json").read_text(), parse_constant=pytest.fail)
+from tests.training.support import evaluated, fastvp, train
 
 
 def test_a_rollout_is_scored_on_the_test_clips(footage, run, tmp_path, capsys):
@@ -105,3 +99,51 @@ def test_every_preset_trains_evaluates_and_predicts_on_its_layout(preset, tmp_pa
     assert predicted.shape == (config.out_frames, config.channels, 32, 32)
     low, high = (150, 400) if preset == "siam-weather" else (0, 1)  # kelvin
     assert low <= predicted.min() <= predicted.max() <= high
+
+
+def test_training_videos_are_never_scored_as_test_ones(tmp_path, capsys):
+    videos, generator = tmp_path / "videos", np.random.default_rng(0)
+    videos.mkdir()
+    for number in range(4):  # the brightness of its noise tells each video's baseline apart
+        np.save(videos / f"{number}.npy", generator.integers(0, 16 << number, (30, 16, 16, 3), np.uint8))
+    train(videos, tmp_path / "first", "--size", "16x16", preset="siam-human", steps=1)
+
+    def baseline(run):
+        return evaluated(tmp_path, tmp_path / run, "--no-lpips")["subsets"]["all"]["last_frame"]["mse"]
+
+    wanted = baseline("first")
+    for number in (3, 2, 1, 0):
+        (videos / f"{number}.npy").rename(videos / f"{number + 1}.npy")
+    (videos / "4.npy").rename(videos / "0.npy")
+    assert baseline("first") == pytest.approx(wanted)
+    assert "holds frames that the model was trained on" in capsys.readouterr().out
+    train(videos, tmp_path / "second", "--init", tmp_path / "first", preset="siam-human", steps=1)
+    with pytest.raises(ValueError, match="and so does every other clip"):
+        baseline("second")
+
+
+def test_several_runs_share_a_table(footage, run, tmp_path, capsys):
+    other = tmp_path / "[red]other"
+    train(footage, other, "--seed", 1, steps=1)
+    alone = evaluated(tmp_path, other, "--no-lpips")
+    capsys.readouterr()
+    results = evaluated(tmp_path, run, other, "--no-lpips")["runs"]
+    assert results[1] == alone != results[0]
+    rows = capsys.readouterr().out.split("LPIPS\n")[1].splitlines()
+    for row, result in zip(rows, results, strict=False):
+        assert row.startswith(result["run"]) and f"{result['subsets']['all']['model']['psnr']:.2f}" in row
+    assert rows[2].startswith("last frame")
+
+
+def test_a_mask_is_left_out_of_training_and_scores(tmp_path):
+    sea = np.random.default_rng(0).normal(280, 5, (120, 3, 16, 16)).astype(np.float32)
+    np.save(tmp_path / "sea.npy", sea[..., :8])
+    sea[..., 8:] = np.nan
+    np.save(tmp_path / "coast.npy", sea)
+    found = []
+    for name in ("sea", "coast"):
+        options = ["--standardise", "--mask-missing", "--size", "native"]
+        train(tmp_path / f"{name}.npy", tmp_path / name, *options, preset="siam-human", steps=1)
+        scores = evaluated(tmp_path, tmp_path / name, "--frames", 5)["subsets"]["all"]["last_frame"]
+        found.append([scores[metric] for metric in ("mse", "mae", "psnr", "ssim")])
+    assert found[1] == pytest.approx(found[0], rel=1e-4)

@@ -169,3 +169,20 @@ def test_lpips_says_why_it_is_missing(alexnet, tmp_path):
         with pytest.raises(Unavailable, match=reason):
             load_lpips(shape, weights)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("metric", [psnr, ssim])
+def test_metrics_have_true_gradients(metric):
+    x, y = (torch.rand(2, 1, 8, 9, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    assert torch.autograd.gradcheck(metric, (x, y), check_forward_ad=True, fast_mode=True)
+    torch.testing.assert_close(metric(x, y), metric(x.detach(), y.detach()))
+    (gradient,) = torch.autograd.grad(metric(x, x.detach()).sum(), x)
+    torch.testing.assert_close(gradient, torch.zeros_like(x))
+
+
+def test_masked_cells_count_in_no_score():
+    last, predicted, target = torch.rand(2, 1, 12, 16), *torch.rand(2, 2, 3, 1, 12, 16)
+    masked, cut = Scorer(3), Scorer(3)
+    masked.update(last, predicted, target, (torch.arange(16) < 9).expand_as(target))
+    cut.update(last[..., :9], predicted[..., :9], target[..., :9])
+    torch.testing.assert_close(masked.sums, cut.sums, equal_nan=True, rtol=1e-6, atol=1e-6)

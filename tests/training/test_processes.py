@@ -49,6 +49,19 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(footage, run, tmp
     assert not list(tmp_path.glob(".partial*"))
 
 
+def test_sigterm_leaves_no_temporary_file_and_lightning_is_not_imported(footage, run, tmp_path):
+    code = f"""
+import sys
+sys.modules["lightning"] = None
+from fastvp.cli import app
+app(["eval", sys.argv.pop(), "--no-lpips"], standalone_mode=False)
+{KILLED.replace("SIGKILL", "SIGTERM")}"""
+    arguments = ["last.safetensors", "1", "writing", *training(footage, tmp_path), str(run)]
+    ended = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+    assert ended.returncode == 128 + signal.SIGTERM and "Traceback" not in ended.stderr
+    assert (tmp_path / "resume.safetensors").exists() and not list(tmp_path.rglob(".partial*"))
+
+
 def launched(*arguments):
     done = subprocess.run(torchrun(*arguments), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

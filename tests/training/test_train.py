@@ -1,5 +1,8 @@
+import errno
+import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,9 @@ pytest.importorskip("tensorboard")
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fastvp.cli import app
 from fastvp.data import open_dataset
+from fastvp.models.checkpoint.files import load
 from fastvp.ops.core import dispatch
 from fastvp.runs.folder import RunFolder
 from fastvp.runs.recipes import Recipe
@@ -21,9 +26,12 @@ from tests.training.support import (
     assert_same_run,
     before_each_step,
     contents,
+    damage,
+    evaluated,
     fastvp,
     interrupt,
     train,
+    training,
 )
 
 OUTCOME = r"held-out PSNR [\d.]+ dB; repeating the last frame gives [\d.]+ dB \((\d+) of \d+ (\w+) clips\)"
@@ -173,3 +181,96 @@ def test_divergence_keeps_the_last_good_checkpoint(footage, tmp_path, monkeypatc
     with pytest.raises(FloatingPointError, match=f"step {3 if fault == 'loss' else 4}.*keeps step 2"):
         train(footage, tmp_path, "--save-every", 2)
     assert len(good) == 3 and good == {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+
+
+@pytest.mark.parametrize(
+    "part", ["model.encoder.stem.weight", "optimizer.encoder.stem.weight.exp_avg", "step"]
+)
+def test_a_damaged_state_overwrites_nothing(footage, run, tmp_path, part):
+    out = shutil.copytree(run, tmp_path / "run")
+    state = out / "resume.safetensors"
+    if part == "step":
+        state.write_bytes(state.read_bytes().replace(rb"\"step\": 6", rb"\"step\": 2"))
+    else:
+        damage(state, part)
+    before = contents(out)
+    with pytest.raises(ValueError, match=r"do not match their checksum.*--init"):
+        train(footage, out, "--resume")
+    assert contents(out) == before
+
+
+def test_a_finished_run_takes_more_steps_in_its_own_precision(footage, run, tmp_path, monkeypatch, capsys):
+    out = shutil.copytree(run, tmp_path / "run")
+    monkeypatch.setattr("fastvp.runtime.precision.cpu_multiplies_bfloat16", lambda: True)
+    train(footage, out, "--resume", steps=9)
+    assert "9 steps at batch size 2, float32 on cpu; resuming after step 6" in capsys.readouterr().out
+    before, after = (RunFolder(folder).load()[1] for folder in (run, out))
+    assert (after.step, after.scored_clips) == (9, before.scored_clips) and after.psnr != before.psnr
+    assert (out / "log.csv").read_text().startswith((run / "log.csv").read_text())
+
+
+def test_init_takes_the_checkpoints_model_and_size(footage, run, tmp_path):
+    common = ["--data", footage, "--steps", 1, "--lr", 0, "--init", run / "best.safetensors"]
+    fastvp("train", "mmvp-ucf-mini", *common, "--out", tmp_path / "a")
+    first, second = load(run), load(tmp_path / "a")
+    assert (second.config, second.training_size) == (first.config, (32, 32))
+    torch.testing.assert_close(list(second.parameters()), list(first.parameters()))
+    with pytest.raises(ValueError, match="holds a MMVP, and siam-human is a SIAM"):
+        fastvp("train", "siam-human", *common, "--out", tmp_path / "b")
+    with pytest.raises(ValueError, match=r"does not fit the model: .* has shape"):
+        fastvp("train", "mmvp-ucf", *common, "--out", tmp_path / "b", "--set", "model.width=8")
+
+
+def test_videos_of_several_sizes_and_a_run_inside_them(footage, tmp_path, capsys):
+    for number, (height, width) in enumerate([(32, 20), (16, 32), (24, 24)]):
+        np.save(tmp_path / f"{number}.npy", np.load(footage)[:80, :height, :width])
+    options = ["--size", "native", "--split", "time", "--resume"]
+    for steps in (1, 2):
+        train(tmp_path, tmp_path / "run", *options, preset="siam-human", steps=steps)
+        np.save(tmp_path / "run" / "prediction.npy", np.load(footage))
+    assert "on crops of 16x20" in capsys.readouterr().out and load(tmp_path / "run").training_size is None
+    assert evaluated(tmp_path, tmp_path / "run", "--no-lpips")["size"] == "native"
+    (tmp_path / "more").mkdir()
+    shutil.copy(footage, tmp_path / "more")
+    for out in (tmp_path, tmp_path / "more"):
+        with pytest.raises(ValueError, match="holds the training data"):
+            train(tmp_path, out)
+
+
+@pytest.mark.parametrize(
+    "name", ["log.csv", "events.out", "run.yaml", "resume.safetensors", "last.safetensors"]
+)
+def test_a_full_disk_names_the_file(footage, tmp_path, monkeypatch, name):
+    real_open, real_replace = Path.open, os.replace
+
+    def check(path):
+        if Path(path).name.startswith(name):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def replace(old, new):
+        check(new)
+        real_replace(old, new)
+
+    def open_file(path, mode="r", *rest, **options):
+        if mode == "ab":
+            check(path)
+        return real_open(path, mode, *rest, **options)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(Path, "open", open_file)
+    with pytest.raises(OSError, match=f"No space left.*{name}"):
+        train(footage, tmp_path, preset="siam-human", steps=1)
+    assert not list(tmp_path.rglob(".partial*"))
+
+
+def test_a_log_of_the_users_own_is_kept(footage, tmp_path):
+    (tmp_path / "log.csv").write_text("day,rain\n1,3\n")
+    with pytest.raises(FileExistsError, match="not a training log"):
+        train(footage, tmp_path)
+    assert (tmp_path / "log.csv").read_text() == "day,rain\n1,3\n"
+
+
+@pytest.mark.parametrize("extra", [["--data", "other"], ["--set", "out=x"], ["--set", "lr=1", "--lr", "2"]])
+def test_no_option_is_dropped(footage, tmp_path, extra):
+    with pytest.raises(ValueError, match=r"--data|unknown setting 'out'|lr is set twice"):
+        app([*training(footage, tmp_path), *extra], standalone_mode=False)
