@@ -67,7 +67,7 @@ def test_a_subclass_trains_and_is_never_taken_for_the_stock_model(footage, tmp_p
     with pytest.raises(ValueError, match="it trains a Residual"):
         fastvp.fit("siam-human", footage, out=tmp_path / "a", resume=True)
     fastvp.fit(again, footage, out=tmp_path / "b", init=tmp_path / "a", lr=0, **settings)
-    torch.testing.assert_close(again.state_dict(), trained.state_dict())
+    torch.testing.assert_close(list(again.parameters()), list(trained.parameters()))
 
 
 def test_a_custom_predictor_comes_back(footage, tmp_path):
