@@ -160,4 +160,15 @@ def _absorb_rows(
     return *sums, _logits(draw, logits), draw(state, "b.s"), draw(mass, "b.s", positive=True)
 
 
-MINIATURES = {"compose": _compose, "compose_backward": _compose_backward, "absorb_rows": _absorb_rows}
+def _warp(draw: Draw, *args: Any) -> Any:
+    """For both passes, whose arguments are images and then the number of taps."""
+    return *(draw(x, "b.ss", scale=2) for x in args[:-1]), args[-1]
+
+
+MINIATURES = {
+    "compose": _compose,
+    "compose_backward": _compose_backward,
+    "absorb_rows": _absorb_rows,
+    "warp": _warp,
+    "warp_flow_gradient": _warp,
+}

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastvp.ops.core.miniatures import Draw
 from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.motion.motion_matrices import motion_matrices
 from fastvp.ops.motion.resize_matrices import resize_matrices
@@ -89,3 +91,18 @@ WINDOW_MATRICES = Sample(
 
 
 SAMPLES = [MOTION_MATRICES, WINDOW_MATRICES, RESIZE_MATRICES]
+
+
+def _window_backward(draw: Draw, grad: Tensor, features: Tensor, radius: int) -> Any:
+    features = draw(features, "b..ss")
+    batch, frames, _, height, width = features.shape
+    return draw(grad, shape=(batch, frames - 1, height * width)), features, radius
+
+
+MINIATURES = {
+    "motion_rows": lambda draw, earlier, later: (draw(earlier, "b.s"), draw(later, "b.s")),
+    "motion_matrices": lambda draw, patches: (draw(patches, "b.s"),),
+    "motion_matrices_backward": lambda draw, grad, patches: (draw(grad, "b.ss"), draw(patches, "b.s")),
+    "window_matrices": lambda draw, features, radius: (draw(features, "b..ss"), radius),
+    "window_matrices_backward": _window_backward,
+}
