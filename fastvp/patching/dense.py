@@ -5,15 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastvp.nn.dense import dense_widths
 from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
-from fastvp.patching.replacement import (
-    Replacement,
-    Trial,
-    UnsupportedError,
-    convolved_layout,
-    fits,
-    is_padded_3x3,
-)
+from fastvp.patching.errors import UnsupportedError
+from fastvp.patching.probe import Trial
+from fastvp.patching.replacement import Bypass, convolved_layout, fits, is_padded_3x3
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 SCALE_NAMES = ("res_scale", "residual_scale", "residual_scaling", "scale", "beta")
@@ -48,12 +44,13 @@ def _is_ordered(x: Tensor, layout: torch.memory_format) -> bool:
     return all(strides[k] >= strides[k + 1] for k in range(len(strides) - 1))
 
 
-class DenseBlock(Replacement):
+class DenseBlock(Bypass):
+    """Convolutions that each read the input and all earlier outputs, and a scaled residual."""
+
     kind = "dense block"
     blocks: list[list[Path]]
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+    def read_settings(self, module: Any) -> None:
         self.blocks, self.slope = self.find(module)
         self.scale = _scale(module)
 
@@ -83,11 +80,18 @@ class DenseBlock(Replacement):
         return [paths], slope
 
     def accepts(self, module: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        convs = [_at(module, path) for block in self.blocks for path in block]
-        if args or kwargs or x.dim() != 4 or x.shape[1] != convs[0].in_channels:
+        if args or kwargs or x.dim() != 4:
+            return False
+        blocks = [[_at(module, path) for path in block] for block in self.blocks]
+        for conv in (conv for block in blocks for conv in block):
+            weight = conv.weight
+            if not fits(x, weight, conv.bias) or weight.shape[2:] != (3, 3):
+                return False
+        widths = dense_widths(blocks[0])
+        if widths is None or widths[0] != x.shape[1] or any(dense_widths(b) != widths for b in blocks[1:]):
             return False
         # Where x and the convolutions differ in layout, the result's depends on the order of the host's sum.
-        return all(fits(x, conv) for conv in convs) and _is_ordered(x, convolved_layout(x, convs[0].weight))
+        return _is_ordered(x, convolved_layout(x, blocks[0][0].weight))
 
     def run(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         blocks = [[_at(module, path) for path in block] for block in self.blocks]
@@ -107,6 +111,8 @@ class DenseBlock(Replacement):
 
 
 class Rrdb(DenseBlock):
+    """Dense blocks in a row, and a scaled residual around them."""
+
     kind = "RRDB"
 
     @staticmethod

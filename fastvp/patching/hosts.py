@@ -1,14 +1,16 @@
 """The authors' MMVP `Model` and OpenSTL's `MMVP_Model`: where each keeps its parts, and what it returns."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from fastvp.patching.dense import Rrdb
+from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.pipeline import Parts, Size, predict, resized
 from fastvp.patching.predictor import CHECKED_GRID, shrink_predictor
-from fastvp.patching.replacement import Replacement, Trial, UnsupportedError
+from fastvp.patching.probe import Trial
+from fastvp.patching.replacement import SizedBypass
 
 
 def _grids(sizes: Any) -> list[Size]:
@@ -23,23 +25,29 @@ def _softmax(logits: Tensor) -> Tensor:
     return logits.flatten(2).softmax(-1).view(logits.shape)
 
 
-class _Host(Replacement):
-    live = ("fut_len", "mx_h", "mx_w")
+class _Host(SizedBypass):
+    """A whole MMVP model."""
 
-    def __init__(self, host: Any) -> None:
-        super().__init__(host)
+    written = ("feat_res",)
+    #: Where the input has its height. The width follows it.
+    height_axis: ClassVar[int]
+
+    def read_settings(self, host: Any) -> None:
         try:
             self.parts(host), self.channels(host)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UnsupportedError(f"it lacks a part or setting of MMVP ({error})") from None
 
     def parts(self, host: Any) -> Parts:
+        """The host's networks and settings."""
         raise NotImplementedError
 
     def channels(self, host: Any) -> int:
+        """The channels of a frame."""
         raise NotImplementedError
 
     def fits_clip(self, host: Any, frames: int, height: int, width: int) -> bool:
+        """Whether `predict` treats clips of this size as the host does."""
         parts = self.parts(host)
         if frames < parts.observed or parts.frame_cell is None:
             return frames >= parts.observed
@@ -60,21 +68,36 @@ class _Host(Replacement):
             if isinstance(getattr(module, "config", None), dict):
                 module.config = copy.copy(module.config)
                 module.config["mat_size"] = grids
-            # Both passes call these as they are, and they are most of the work.
+            # RRDBs are most of the work, and the host and its replacement call the same ones.
             module._modules.update(
                 {n: nn.Identity() for n, m in module.named_children() if Rrdb.recognises(m)}
             )
 
-    def clips(self, twin: Any) -> tuple[int, Size, Size]:
-        """The observed frames, a frame size that fits the stand-in's grids, and one that must be resized."""
-        parts = self.parts(twin)
+    def frame_size(self, host: Any) -> Size:
+        """The size of frames that fit the host's grids."""
+        parts = self.parts(host)
         cell = parts.shuffle * (parts.frame_cell or parts.cells[0])
-        height, width = (cell * n for n in CHECKED_GRID)
-        return parts.observed, (height, width), (height + 6, width + 2)
+        return cell * parts.grids[0][0], cell * parts.grids[0][1]
+
+    def shapes_like(self, twin: Any, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        axis, small = self.height_axis, self.frame_size(twin)
+        sides = list(zip(shape[axis : axis + 2], self.frame_size(self.skeleton), small, strict=True))
+        shifted = [fitting + size - built for size, built, fitting in sides]
+        scaled = [fitting * size // built for size, built, fitting in sides]
+        # The hosts branch on which of the frame and its features fit their grids.
+        sizes = [shifted, scaled, [2 * side for side in small], [small[0] + 6, small[1] + 2]]
+        sizes = [
+            size for size in sizes if all(n // 2 <= s <= 2 * n for s, n in zip(size, small, strict=True))
+        ]
+        batches = min(shape[0], 2), min(shape[0], 4)
+        return [(batch, *shape[1:axis], *size, *shape[axis + 2 :]) for batch in batches for size in sizes]
 
 
 class AuthorsModel(_Host):
+    """`Model` of the authors' code, which takes (B, T, H, W, C) and returns a dictionary."""
+
     kind = "MMVP model (authors')"
+    height_axis = 2
     called = (
         "encoder",
         "filter_block_proj",
@@ -135,16 +158,18 @@ class AuthorsModel(_Host):
         }
 
     def trials(self, twin: Any) -> list[Trial]:
-        (observed, size, odd), channels = self.clips(twin), self.channels(twin)
+        observed, size, channels = self.parts(twin).observed, self.frame_size(twin), self.channels(twin)
         return [
             Trial((2, observed + 1, *size, channels), True),
             Trial((1, observed, *size, channels), False, kwargs={"inference": True}),
-            Trial((1, observed + 1, *odd, channels), False, args=(False, False), required=False),
         ]
 
 
 class OpenStlModel(_Host):
+    """OpenSTL's `MMVP_Model`, which takes and returns (B, T, C, H, W)."""
+
     kind = "MMVP model (OpenSTL)"
+    height_axis = 3
     called = ("enc", "filter", "hid.predictor", "dec", "enhance", "hid.scale_fuser_1", "hid.scale_fuser_2")
 
     @staticmethod
@@ -171,9 +196,8 @@ class OpenStlModel(_Host):
         return images.movedim(1, -1).reshape(x.shape[0], -1, *x.shape[2:])
 
     def trials(self, twin: Any) -> list[Trial]:
-        (observed, size, odd), channels = self.clips(twin), self.channels(twin)
+        observed, size, channels = self.parts(twin).observed, self.frame_size(twin), self.channels(twin)
         return [
             Trial((2, observed + 1, channels, *size), True),
             Trial((1, observed, channels, *size), False),
-            Trial((1, observed, channels, *odd), False, required=False),
         ]

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastvp.models.mmvp.grids import from_grid, to_grid
+from fastvp.nn.fusion import is_unobserved
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.core.checks import compute_dtype
 from fastvp.ops.core.dispatch import KERNEL_DTYPES
 from fastvp.ops.motion.motion_matrices import motion_matrices
 from fastvp.ops.motion.resize_matrices import resize_matrices
-from fastvp.patching.outline import is_unhooked
 from fastvp.patching.predictor import future_logits
 
 Size = tuple[int, int]
@@ -68,7 +68,7 @@ def _move(sources: list[Tensor], grid: Size, past: Tensor, future: Tensor) -> li
 def _layout(parts: Parts, images: Tensor) -> torch.memory_format | None:
     """The layout that the dense kernels keep, or None if a hook could see that it is not the host's own."""
     networks = parts.encoder, parts.decoder, parts.enhancer
-    if not all(is_unhooked(module) for network in networks for module in network.modules()):
+    if not all(is_unobserved(module) for network in networks for module in network.modules()):
         return None
     return torch.contiguous_format if images.is_cpu and images.dtype in KERNEL_DTYPES else torch.channels_last
 

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastvp.nn.fusion import is_unobserved
 from fastvp.nn.predictor.layers import Layer, layer_2d, layer_in_time
 from fastvp.nn.predictor.module import PredictorLayers, embed_rows, predict_rows
-from fastvp.patching.outline import is_unhooked
-from fastvp.patching.replacement import Replacement, Trial, UnsupportedError, fits, is_padded_3x3
+from fastvp.patching.errors import UnsupportedError
+from fastvp.patching.probe import Trial
+from fastvp.patching.replacement import SizedBypass, fits, is_padded_3x3
 from fastvp.patching.swap import replacement_of
 
 CHECKED_GRID = (4, 8)
@@ -49,7 +51,7 @@ def _layers(module: Any) -> PredictorLayers:
 
 
 def _is_usual(role: str, conv: Any) -> bool:
-    if type(conv) is not nn.Conv3d:
+    if not isinstance(conv, nn.Conv3d):
         return role == "translate" or is_padded_3x3(conv, 2 if role.startswith("down") else 1)
     settings = conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode
     usual = (3, 3, 3), (1, 1, 1), (1, 1, 1), 1, "zeros"
@@ -75,12 +77,12 @@ def shrink_predictor(twin: Any) -> None:
             part.weight = part.weight.new_empty(max(part.parameters(), key=Tensor.numel).shape)
 
 
-class Predictor(Replacement):
-    kind = "matrix predictor"
-    live = ("mx_h", "mx_w")
+class Predictor(SizedBypass):
+    """A host's matrix predictor, from past logits (B, T - 1, N, N) to the future's and their embedding."""
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+    kind = "matrix predictor"
+
+    def read_settings(self, module: Any) -> None:
         try:
             layers = _layers(module)
         except (AttributeError, IndexError, TypeError) as error:
@@ -112,7 +114,7 @@ class Predictor(Replacement):
         return (
             x.dim() == 4
             and (x.shape[1], x.shape[3]) == (self.steps, height * width)
-            and fits(x, _stem(module))
+            and fits(x, _stem(module).weight)
         )
 
     def run(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -124,6 +126,11 @@ class Predictor(Replacement):
     def shrink(self, twin: Any) -> None:
         shrink_predictor(twin)
 
+    def shapes_like(self, twin: Any, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        patches = CHECKED_GRID[0] * CHECKED_GRID[1]
+        rows = patches if shape[2] == shape[3] else min(shape[2], patches - 1)
+        return [(min(shape[0], 2), self.steps, rows, patches)]
+
     def trials(self, twin: Any) -> list[Trial]:
         patches = CHECKED_GRID[0] * CHECKED_GRID[1]
         shape = (2, self.steps, patches, patches)
@@ -133,6 +140,6 @@ class Predictor(Replacement):
 def future_logits(module: Any, past: Tensor) -> Tensor:
     """The first result of a host's predictor. Where nothing could see the second, it is never formed."""
     replacement = replacement_of(module)
-    if isinstance(replacement, Predictor) and is_unhooked(module) and replacement.serves(module, past):
+    if isinstance(replacement, Predictor) and is_unobserved(module) and replacement.serves(module, past):
         return predict_rows(_layers(module), past, _grid(module))
     return module(past.clone(memory_format=torch.contiguous_format), softmax=False, res=None)[0]

@@ -2,26 +2,53 @@
 
 Both run on stand-ins: copies of the module with random float64 weights on the CPU, and no hooks. So the verdict
 does not depend on the model's weights, dtype or device, rounding is too small to hide a difference, and the
-model itself is never called.
+model itself is never called. Each function's `replacement` is a `Bypass`.
 """
 
 import random
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
+from fastvp.nn.fusion import own_class
 from fastvp.ops.core import dispatch
+from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.outline import attributes
-from fastvp.patching.replacement import Replacement, Trial, UnsupportedError
-from fastvp.patching.swap import own_class
+from fastvp.patching.trace import Trace
 
 TOLERANCE = 1e-8
+
+#: The steps of one call of the host's code. See `Trace`.
+Path = tuple[tuple[Any, ...], ...]
+
+
+class Trial(NamedTuple):
+    """One call on which a replacement must agree with the original."""
+
+    shape: Sequence[int]
+    training: bool
+    magnitude: float = 1.0
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+
+
+class Call(NamedTuple):
+    """All that a forward can learn of a call without reading its input's values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    device: torch.device
+    training: bool
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
 
 
 class _LocalNorm(nn.BatchNorm2d):
@@ -31,24 +58,29 @@ class _LocalNorm(nn.BatchNorm2d):
         pass
 
 
-def _stand_in(value: Any, made: dict[int, Any]) -> Any:
-    """A copy of a module or tensor whose floating-point values are still to be drawn."""
+def _stand_in(value: Any, made: dict[int, Any], dtype: torch.dtype, device: torch.device | str) -> Any:
+    """A copy of a module or tensor, whose tensors hold no values yet. `made` has the copies so far, by id."""
     if id(value) in made or not isinstance(value, Tensor | nn.Module):
         return made.get(id(value), value)
     if isinstance(value, Tensor):
         if value.is_floating_point():
-            made[id(value)] = torch.empty(value.shape, dtype=torch.float64)
+            made[id(value)] = torch.empty(value.shape, dtype=dtype, device=device)
         else:
-            known = torch.zeros(value.shape, dtype=value.dtype) if value.is_meta else value
-            made[id(value)] = known.to("cpu", copy=True)
+            made[id(value)] = torch.zeros(value.shape, dtype=value.dtype, device=device)
         return made[id(value)]
     twin: Any = object.__new__(_LocalNorm if isinstance(value, nn.SyncBatchNorm) else own_class(value))
     made[id(value)] = twin
     nn.Module.__init__(twin)
     held = {name: dict(vars(value)[name]) for name in ("_parameters", "_buffers", "_modules")}
     held |= {name: item for name, item in attributes(value).items() if name != "forward"}
-    vars(twin).update(tree_map(lambda item: _stand_in(item, made), held))
+    vars(twin).update(tree_map(lambda item: _stand_in(item, made, dtype, device), held))
     return twin
+
+
+def skeleton(module: nn.Module) -> nn.Module:
+    """A copy of the module that takes no memory, from which stand-ins are made."""
+    with _attempt("no copy of it could be made"):
+        return _stand_in(module, {}, torch.float32, "meta")
 
 
 def _state(module: nn.Module) -> list[Any]:
@@ -97,30 +129,33 @@ def _isolated() -> Iterator[None]:
         np.random.set_state(before[2])
 
 
-def _miniature(module: nn.Module, replacement: Replacement) -> Any:
-    twin = _stand_in(module, {})
+def _miniature(replacement: Any) -> Any:
+    twin = _stand_in(replacement.skeleton, {}, torch.float64, "cpu")
     replacement.shrink(twin)
     return twin
 
 
-def _observe(forward: Callable[..., Any], twin: nn.Module, trial: Trial) -> dict[str, Any]:
-    """All that one call of `forward` does, by what a difference in it would mean."""
+def _observe(forward: Callable[..., Any], replacement: Any, trial: Trial) -> tuple[dict[str, Any], Trace]:
+    """All that one call of `forward` does, keyed by what a difference in it would mean, and its trace."""
+    twin = _miniature(replacement)
     generator = torch.Generator().manual_seed(0)
     trained = _draw(twin, generator)
     for module in twin.modules():
         module.training = trial.training
     leaf = torch.randn(trial.shape, dtype=torch.float64, generator=generator).requires_grad_()
     x = leaf * trial.magnitude
-    result = forward(twin, x, *trial.args, **trial.kwargs or {})
+    trace = Trace(twin, x)
+    with trace.recording(replacement.called):
+        result = forward(twin, x, *trial.args, **trial.kwargs or {})
     outputs = [y for y in _floats(result) if y.requires_grad]
-    pulls = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in outputs]
-    gradients = torch.autograd.grad(outputs, [leaf, *trained], pulls, allow_unused=True) if outputs else ()
+    seeds = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in outputs]
+    gradients = torch.autograd.grad(outputs, [leaf, *trained], seeds, allow_unused=True) if outputs else ()
     return {
         "returns something else": result,
         "has other gradients": gradients,
         "draws random numbers": _random_state(),
         "writes to its input or its own state": (x, _state(twin)),
-    }
+    }, trace
 
 
 def _agree(first: Any, second: Any) -> bool:
@@ -152,34 +187,58 @@ def _attempt(failure: str) -> Iterator[None]:
         raise UnsupportedError(f"{failure} ({type(error).__name__}: {first_line})") from error
 
 
-def check(module: nn.Module, replacement: Replacement) -> None:
-    """Raise UnsupportedError unless `replacement` does what the module's own forward does."""
+def _compare(replacement: Any, trial: Trial) -> Path:
+    with _attempt("its own forward fails on a small input"):
+        theirs, their_trace = _observe(type(replacement.skeleton).forward, replacement, trial)
+    with _attempt("its parts do not fit together as ours do"):
+        ours, our_trace = _observe(replacement.run, replacement, trial)
+    for difference, seen in theirs.items():
+        if not _agree(ours[difference], seen):
+            mode = "train" if trial.training else "eval"
+            raise UnsupportedError(f"it is a look-alike: in {mode} mode its forward {difference}")
+    their_trace.require(replacement.allowed, our_trace)
+    return tuple(their_trace.steps)
+
+
+def check(replacement: Any) -> set[Path]:
+    """The paths of the replacement's trials. Raises UnsupportedError unless it equals the original on all."""
     with _attempt("no small copy of it could be made"):
-        trials = replacement.trials(_miniature(module, replacement))
-    base: Any = own_class(module)
-    for trial in trials:
+        trials = replacement.trials(_miniature(replacement))
+    return {_compare(replacement, trial) for trial in trials}
+
+
+def _path_of(replacement: Any, call: Call) -> Path:
+    """The steps of the host's code for a call of the real size, run on tensors that have no memory."""
+    autocast = (
+        torch.autocast(call.device.type, call.compute_dtype) if call.compute_dtype != call.dtype else None
+    )
+    with _attempt("its own forward can't be traced"), FakeTensorMode(), autocast or nullcontext():
+        twin = _stand_in(replacement.skeleton, {}, call.dtype, call.device)
+        for module in twin.modules():
+            module.training = call.training
+        x = torch.empty(call.shape, dtype=call.dtype, device=call.device)
+        trace = Trace(twin, x)
+        with trace.recording(replacement.called):
+            twin.forward(x, *call.args, **dict(call.kwargs))
+    return tuple(trace.steps)
+
+
+def check_call(replacement: Any, call: Call) -> None:
+    """Raise UnsupportedError unless the host's code takes a path on which it equals the replacement.
+
+    A path that is new is tried on small calls like this one, and added to the replacement's.
+    """
+    path, reason = _path_of(replacement, call), "its code takes another path at this size than at a small one"
+    if path in replacement.paths:
+        return
+    with _attempt("no small copy of it could be made"):
+        shapes = replacement.shapes_like(_miniature(replacement), call.shape)
+    for shape in dict.fromkeys(shapes):
         try:
-            with _attempt("its own forward fails on a small input"):
-                theirs = _observe(base.forward, _miniature(module, replacement), trial)
-        except UnsupportedError:
-            if trial.required:
-                raise
-            continue
-        with _attempt("its parts do not fit together as ours do"):
-            ours = _observe(replacement.run, _miniature(module, replacement), trial)
-        for difference, seen in theirs.items():
-            if not _agree(ours[difference], seen):
-                mode = "train" if trial.training else "eval"
-                raise UnsupportedError(f"it is a look-alike: in {mode} mode its forward {difference}")
-
-
-def signature(module: nn.Module) -> str:
-    """Equal for two modules whose stand-ins are alike, so that one check serves both."""
-
-    def describe(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            return x.shape if x.is_floating_point() else id(x)
-        return x if isinstance(x, int | float | str | None) else id(x)
-
-    parts = [(name, id(own_class(m))) for name, m in module.named_modules(remove_duplicate=False)]
-    return repr((parts, tree_map(describe, _state(module))))
+            trial = Trial(shape, call.training, 1.0, call.args, dict(call.kwargs))
+            replacement.paths.add(_compare(replacement, trial))
+        except UnsupportedError as error:
+            reason = str(error)
+        if path in replacement.paths:
+            return
+    raise UnsupportedError(reason)

@@ -32,4 +32,4 @@ class PatchReport:
                 more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
                 lines.append(f"  {len(names)} x {kind}: {', '.join(names[:NAMES_SHOWN])}{more}")
                 lines += [f"      {reason}"] if reason else []
-        return "\n".join(lines) or "Found no MMVP model, dense block or depthwise convolution to replace."
+        return "\n".join(lines) or "Found no module to replace."

@@ -9,16 +9,14 @@ from typing import Any
 
 from torch import nn
 
-ATTRIBUTE = "_fastvp_replacement"
-
-
-def own_class(module: nn.Module) -> type:
-    """The class that a module has when it is not patched."""
-    return getattr(type(module), "_fastvp_base", type(module))
+from fastvp.nn.fusion import own_class
+from fastvp.patching.outline import REPLACEMENT
 
 
 def replacement_of(module: nn.Module) -> Any:
-    return getattr(module, ATTRIBUTE, None)
+    """The module's replacement, brought up to date where its kind allows, or None if it is not patched."""
+    replacement = getattr(module, REPLACEMENT, None)
+    return None if replacement is None else replacement.current(module)
 
 
 @functools.cache
@@ -33,22 +31,29 @@ def _subclass(base: Any) -> Any:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (base,), *base.__reduce_ex__(self, max(protocol, 2))[2:]
 
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        if (replacement := vars(self).get(REPLACEMENT)) is not None:
+            vars(self)[REPLACEMENT] = replacement.restored(self)
+
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_fastvp_base": base, ATTRIBUTE: None}
-    return type(base)(base.__name__, (base,), names | members)
+    methods = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": set_state}
+    return type(base)(base.__name__, (base,), names | methods | {"_fastvp_base": base, REPLACEMENT: None})
 
 
 def _blank(base: type) -> Any:
-    """An empty patched module, for pickle and `copy` to fill."""
+    """An empty patched module, for pickle and `copy` to fill. Pickles name this function."""
     return object.__new__(_subclass(base))
 
 
 def install(module: nn.Module, replacement: object) -> None:
+    """Make the module's calls go to `replacement` first."""
     module.__class__ = _subclass(own_class(module))
-    vars(module)[ATTRIBUTE] = replacement
+    vars(module)[REPLACEMENT] = replacement
 
 
 def remove(module: nn.Module) -> None:
-    vars(module).pop(ATTRIBUTE, None)
-    if "_fastvp_base" in vars(type(module)):  # a parametrization may have put its own subclass on top
+    """Undo `install`. A subclass that a parametrization has put on top stays, and calls the original."""
+    vars(module).pop(REPLACEMENT, None)
+    if own_class(module) is not type(module):
         module.__class__ = own_class(module)

@@ -114,12 +114,13 @@ def test_a_look_alike_is_left_alone_even_with_zero_weights(name):
     assert len(report.skipped) == 4 and type(model[1].RDB1) is kind
 
 
-def test_a_convolution_that_standardises_its_weight_is_left_alone():
+def test_a_convolution_that_standardises_its_weight_still_does():
     class Centred(nn.Conv2d):
         def _conv_forward(self, x, weight, bias):
             return super()._conv_forward(x, weight - weight.mean((2, 3), keepdim=True), bias)
 
-    assert "look-alike" in patch(Centred(8, 8, 3, padding=1, groups=8)).skipped[0].reason
+    model = Centred(8, 8, 3, padding=1, groups=8)
+    assert assert_same(model, patched_copy(model), torch.randn(2, 8, 5, 5)) == ["dwconv2d"]
 
 
 CONTEXTS = {
@@ -159,13 +160,11 @@ def test_the_check_leaves_no_trace():
 
 def test_only_identical_blocks_share_a_check(monkeypatch):
     checked, check = [], probe.check
-    monkeypatch.setattr(probe, "check", lambda *args: (checked.append(args[0]), check(*args)))
-    model = nn.ModuleList(
-        [Block(), Block(), Block(), *(nn.Conv2d(4, 4, 3, 1, 1, groups=4) for _ in range(2))]
-    )
-    model[2].res_scale = 0.5  # which its forward ignores
-    assert [entry.name for entry in patch(model).skipped] == ["2"]
-    assert checked == [model[0], model[2], model[3]]
+    monkeypatch.setattr(probe, "check", lambda *args: (checked.append(args[0].scale), check(*args))[1])
+    kind = type("Fresh", (Scaled,), {})
+    model = nn.ModuleList([kind(), kind(), kind()])
+    model[2].res_scale = 0.5
+    assert len(patch(model).replaced) == 3 and checked == [0.1, 0.5]
 
 
 @pytest.mark.parametrize("name", ["block", "7x7"])
@@ -175,7 +174,7 @@ def test_inputs_that_the_op_refuses_go_to_the_original(name):
     assert patched(x[:0]).shape == (0, 4, 5, 5)
     if name == "7x7":
         assert not assert_same(model, patched, x[0])
-        assert not assert_same(model, patched, x, lambda m, x: m(input=x))
+        assert assert_same(model, patched, x, lambda m, x: m(input=x)) == ["dwconv2d"]
     for bad in x[:, :3], x.double(), x[None]:
         with pytest.raises(RuntimeError) as theirs:
             model(bad)
