@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules import module as global_hooks
 from torch.utils.checkpoint import checkpoint
 
 from fastvp.ops.core import dispatch
+from fastvp.runtime.torch_private import FakeTensor
 
 #: The methods that a call of a layer goes through. An instance or a monkeypatch may override none of them.
 _METHODS = ("forward", "_conv_forward", "_check_input_dim", "_call_impl")

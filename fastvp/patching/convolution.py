@@ -63,6 +63,8 @@ def _parse(function: Any, args: Any, kwargs: dict[str, Any]) -> Convolution | No
             return None
         padding = same_padding(weight.shape[2:], dilation)
     output_padding = each_axis("output_padding", 0) if order is _TRANSPOSED else None
+    if output_padding is not None and len(output_padding) != axes:
+        return None
     outputs = weight.shape[0] if output_padding is None else weight.shape[1] * groups
     if bias is not None and bias.shape[0] != outputs:
         return None

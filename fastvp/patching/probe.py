@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from fastvp.nn.fusion import own_class
 from fastvp.ops.core import dispatch
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.outline import attributes
 from fastvp.patching.trace import Trace
+from fastvp.runtime.torch_private import FakeTensorMode, tree_flatten, tree_leaves, tree_map
 
 TOLERANCE = 1e-8
 

@@ -41,6 +41,11 @@ SERVED = {
     "dilated": lambda: nn.Conv2d(4, 4, 3, padding="same", dilation=3, groups=4, bias=False),
     "band": lambda: nn.Conv2d(4, 4, (1, 5), padding=(0, 4), dilation=(1, 2), groups=4),
     "subclass": lambda: Renamed(4, 4, 3, padding=1, groups=4),
+    "strided": lambda: nn.Conv2d(4, 4, 5, 2, 2, groups=4),
+    "strided, unpadded": lambda: nn.Conv2d(4, 4, (5, 3), 2, groups=4),
+    "transposed": lambda: nn.ConvTranspose2d(4, 4, 3, 2, 1, (1, 0), groups=4),
+    "3D, strided": lambda: nn.Conv3d(4, 4, 3, (1, 2, 2), 1, groups=4),
+    "3D, transposed": lambda: nn.ConvTranspose3d(4, 4, 5, 2, 2, groups=4),
     "3D": lambda: nn.Conv3d(4, 4, (3, 1, 5), padding="same", groups=4),
     "3D, dilated": lambda: nn.Conv3d(4, 4, (1, 3, 3), padding="same", dilation=2, groups=4),
 }
@@ -61,7 +66,6 @@ def test_values_gradients_and_layout_stay(name, device):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        (dict(stride=2), "stride"),
         (dict(out_channels=8), "more than one filter"),
         (dict(kernel_size=4, padding="same"), "even"),
         (dict(padding_mode="reflect"), "padding mode"),

@@ -49,8 +49,8 @@ def test_patch_twice_and_unpatch_leave_the_model_as_it_was():
 
 
 def test_report_and_strict_mode():
-    model = nn.Sequential(hosts.Rrdb(), hosts.Block(), nn.Conv2d(4, 4, 3, 2, 1, groups=4))
-    with pytest.raises(ValueError, match="its stride is not 1"):
+    model = nn.Sequential(hosts.Rrdb(), hosts.Block(), nn.Conv2d(4, 4, 2, groups=4))
+    with pytest.raises(ValueError, match="its kernel has an even size"):
         patch(model, strict=True)
     assert type(model[0]) is hosts.Rrdb
     assert str(patch(model)).splitlines() == [
@@ -59,7 +59,7 @@ def test_report_and_strict_mode():
         "  4 x dense block: 0.RDB1, 0.RDB2, 0.RDB3 and 1 more",
         "Skipped:",
         "  1 x depthwise convolution: 2",
-        "      its stride is not 1",
+        "      its kernel has an even size",
     ]
     with pytest.raises(ValueError, match="Found no"):
         patch(nn.Linear(2, 2), strict=True)
