@@ -1,14 +1,15 @@
 // The narrow 3x3 convolution of fastvp/interfaces/conv3x3.py, and its weight gradient, on planar images.
 // Each thread takes a fixed range of tiles, so a given number of threads always gives the same bits.
-#include <new>
 #include <type_traits>
 #include <vector>
 
 #include "conv3x3/tiles.h"
+#include "runtime/guard.h"
 
 namespace conv {
 
-struct Epilogue { const float* bias; View residual, shortcut; Operand gate; double* sums; float alpha, slope, beta; };
+enum Ending { ACTIVATION, RESIDUAL, MOMENTS, GATE };  // the kinds of epilogue
+struct Epilogue { int64_t ending; const float* bias; View residual, shortcut; Operand gate; double* sums; float alpha, slope, beta; };
 
 // The registers hold BLOCK output channels by three vectors, or by three taps.
 constexpr int BLOCK = REGISTERS / 4, GROUP = 3;
@@ -34,9 +35,9 @@ struct Scratch {
 inline int64_t point_step(int64_t lines, int64_t line) { return lines * line | LANES; }
 
 // Cuts the tiles into one range a thread, and calls body(part, begin, end) for each.
-template <class Body> void in_parallel(int parts, int64_t tiles, Body body) {
-#pragma omp parallel for num_threads(parts) schedule(static, 1) if (parts > 1)
-  for (int part = 0; part < parts; ++part) body(part, tiles * part / parts, tiles * (part + 1) / parts);
+template <class Body> void in_parallel(int parts, int threads, int64_t tiles, Body body) {
+  parallel_for(parts, parts > 1 ? threads : 1,
+               [&](int64_t part) { body(part, tiles * part / parts, tiles * (part + 1) / parts); });
 }
 
 // products[channel][vector] = the sum over depth and the three columns, at one point, for GROUP vectors.
@@ -64,8 +65,6 @@ __attribute__((noinline)) static void multiply(const float* staged, int64_t line
 #pragma GCC unroll 3
     for (int s = 0; s < GROUP; ++s) store(products + c * PRODUCT_LINE + s * LANES, acc[c][s]);
 }
-
-enum Ending { ACTIVATION, RESIDUALS, MOMENTS, GATE };
 
 // Turns one channel's products into rows, and applies the epilogue.
 template <class T, int SAMPLING, int ENDING>
@@ -115,7 +114,7 @@ void finish(const Geometry& g, const Tile& tile, const float* products, int64_t 
         } else {
           v = (v + bias) * alpha;
           if (at[1]) v += beta * read(1);
-          if (ENDING == RESIDUALS && at[2]) v += read(2);
+          if (ENDING == RESIDUAL && at[2]) v += read(2);
         }
         store(at[0] + i * views[0].row + x, v, n);
         if (ENDING == MOMENTS) {
@@ -134,9 +133,9 @@ void finish(const Geometry& g, const Tile& tile, const float* products, int64_t 
 }
 
 template <class T, int SAMPLING> auto finisher(const Epilogue& e) {
-  if (e.gate.view.data) return finish<T, SAMPLING, GATE>;
-  if (e.sums) return finish<T, SAMPLING, MOMENTS>;
-  return e.residual.data ? finish<T, SAMPLING, RESIDUALS> : finish<T, SAMPLING, ACTIVATION>;
+  if (e.ending == GATE) return finish<T, SAMPLING, GATE>;
+  if (e.ending == MOMENTS) return finish<T, SAMPLING, MOMENTS>;
+  return e.ending == RESIDUAL ? finish<T, SAMPLING, RESIDUAL> : finish<T, SAMPLING, ACTIVATION>;
 }
 
 template <class T> auto input_stager(const Operand& x, const Geometry& g) {
@@ -168,7 +167,7 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
                       : g.target == NEAREST ? finisher<T, NEAREST>(e)
                                             : finisher<T, STRIDED>(e);
   Scratch scratch(parts * own);
-  in_parallel(parts, tiling.tiles, [&](int part, int64_t begin, int64_t end) {
+  in_parallel(parts, g.threads, tiling.tiles, [&](int part, int64_t begin, int64_t end) {
     float *staged = scratch.at(part * own), *products = staged + POINTS * step;
     double* sums = e.sums ? e.sums + part * 2 * out.channels : nullptr;
     for (int64_t index = begin; index < end; ++index) {
@@ -232,7 +231,7 @@ void weight_grad(const Geometry& g, const Operand& x, const Operand& grad, float
   constexpr int FLUSH = 64;
   const int64_t total_size = count * LANES + blocks * BLOCK + 8;
   std::vector<double> totals(parts * total_size);
-  in_parallel(parts, tiling.tiles, [&](int part, int64_t begin, int64_t end) {
+  in_parallel(parts, g.threads, tiling.tiles, [&](int part, int64_t begin, int64_t end) {
     float *staged = scratch.at(part * own), *gradient = staged + POINTS * step;
     vec* sums = reinterpret_cast<vec*>(gradient + POINTS * gradient_step);
     double* total = &totals[part * total_size];
@@ -269,24 +268,18 @@ void weight_grad(const Geometry& g, const Operand& x, const Operand& grad, float
   }
 }
 
-// Returns 1 if memory ran out.
-template <class Body> int guarded(const Geometry& g, Body body) {
-  try {
-    with_dtype(g.dtype, body);
-    return 0;
-  } catch (const std::bad_alloc&) {
-    return 1;
-  }
+template <class Body> int run(const Geometry& g, Body body) {
+  return guarded([&] { with_dtype(g.dtype, body); });
 }
 
 FASTVP_EXPORT int conv_forward(const Geometry* g, const Operand* x, const float* weight, const Operand* out,
                                const Epilogue* e) {
-  return guarded(*g, [&](auto element) { forward<decltype(element)>(*g, *x, weight, *out, *e); });
+  return run(*g, [&](auto element) { forward<decltype(element)>(*g, *x, weight, *out, *e); });
 }
 
 FASTVP_EXPORT int conv_weight_grad(const Geometry* g, const Operand* x, const Operand* grad, float* weight,
                                    float* bias) {
-  return guarded(*g, [&](auto element) { weight_grad<decltype(element)>(*g, *x, *grad, weight, bias); });
+  return run(*g, [&](auto element) { weight_grad<decltype(element)>(*g, *x, *grad, weight, bias); });
 }
 
 }  // namespace conv

@@ -13,7 +13,7 @@ using namespace simd;
 
 // These mirror the ctypes structures of bindings.py; fastvp/interfaces/conv3x3.py gives their meaning.
 struct View { void* data; int64_t image, channel, row; };
-struct Operand { View view, anchor; const float* norm; int64_t channels; float slope; };
+struct Operand { View view, layer_output; const float* norm; int64_t channels; float slope; };
 struct Geometry { int64_t height, width, source, target, taps, time_padding, frames, rows, images, dtype, threads; };
 enum Sampling { FULL, NEAREST, STRIDED };
 
@@ -139,15 +139,15 @@ enum Function { IDENTITY, ACTIVATE, CORRECT };
 
 // One channel of one image of an operand, as it lies on the grid.
 template <class T, int SAMPLING, int FUNCTION> struct Reader {
-  const T *data, *anchor;
-  int64_t row, anchor_row, ahead, anchor_ahead;
+  const T *data, *layer_output;
+  int64_t row, output_row, ahead, output_ahead;
   int height, width;
   float mean = 0, scale = 1, shift = 0, slope;
 
   FASTVP_INLINE Reader(const Operand& o, const Geometry& g, int64_t image, int64_t c)
-      : data(plane<T>(o.view, image, c)), anchor(FUNCTION == CORRECT ? plane<T>(o.anchor, image, c) : nullptr),
-        row(o.view.row), anchor_row(o.anchor.row), ahead(AHEAD * o.view.channel),
-        anchor_ahead(AHEAD * o.anchor.channel), height(g.height), width(g.width), slope(o.slope) {
+      : data(plane<T>(o.view, image, c)), layer_output(FUNCTION == CORRECT ? plane<T>(o.layer_output, image, c) : nullptr),
+        row(o.view.row), output_row(o.layer_output.row), ahead(AHEAD * o.view.channel),
+        output_ahead(AHEAD * o.layer_output.channel), height(g.height), width(g.width), slope(o.slope) {
     if (FUNCTION != IDENTITY && o.norm) mean = o.norm[c], scale = o.norm[o.channels + c], shift = o.norm[2 * o.channels + c];
   }
 
@@ -159,7 +159,7 @@ template <class T, int SAMPLING, int FUNCTION> struct Reader {
     auto read = [n](const T* p) { return WHOLE && SAMPLING == FULL ? load(p) : load(p, n); };
     vec v = read(data + y * row + x);
     if (FUNCTION == ACTIVATE) v = leaky((v - mean) * scale + shift, slope);
-    if (FUNCTION == CORRECT) v += (read(anchor + y * anchor_row + x) - mean) * scale + shift;
+    if (FUNCTION == CORRECT) v += (read(layer_output + y * output_row + x) - mean) * scale + shift;
     if (SAMPLING != FULL) v = pick(v, v, lane_ids() >> 1);
     if (SAMPLING == STRIDED) v = (lane_ids() & 1) == 0 ? v : vec{};
     return WHOLE ? v : first(v, count);
@@ -168,7 +168,7 @@ template <class T, int SAMPLING, int FUNCTION> struct Reader {
   template <int N> FASTVP_INLINE void rows(int y, int x, vec* out) const {
     for (int r = N - ROWS; SAMPLING == FULL && r < N; ++r) {
       __builtin_prefetch(data + ahead + (y + r) * row + x);
-      if (FUNCTION == CORRECT) __builtin_prefetch(anchor + anchor_ahead + (y + r) * anchor_row + x);
+      if (FUNCTION == CORRECT) __builtin_prefetch(layer_output + output_ahead + (y + r) * output_row + x);
     }
     if (x + LANES <= width) {
 #pragma GCC unroll 6
@@ -190,7 +190,7 @@ template <class T, class Body> void with_reader(const Operand& o, int64_t sampli
     else if (sampling == NEAREST) body(Tag<Reader<T, NEAREST, F>>{});
     else body(Tag<Reader<T, STRIDED, F>>{});
   };
-  if (o.anchor.data) sampled(std::integral_constant<int, CORRECT>{});
+  if (o.layer_output.data) sampled(std::integral_constant<int, CORRECT>{});
   else if (o.norm || o.slope != 1) sampled(std::integral_constant<int, ACTIVATE>{});
   else sampled(std::integral_constant<int, IDENTITY>{});
 }

@@ -1,58 +1,42 @@
 # mypy: allow-untyped-defs
-"""The narrow 3x3 convolution as an implicit matrix product.
+"""The narrow 3x3 convolution as an implicit matrix product, for any channel counts and sampling.
 
 A row of the product is a cell of PACK x PACK output pixels. K runs over the window under the cell and the
 input channels, and N over the cell's pixels and the output channels. With 2x2 cells, each input is loaded and
 normalised 4 times and not 9, and 8 output channels fill 32 columns of the tensor cores.
 
-Pixel numbers fit 32 bits; offsets are 64-bit. Pitches are compile-time, so that loads of 8 channels vectorise.
+`conv_kernel`
+    Tile: BLOCK_M cells by BLOCK_C output channels. Loop: over K.
+
+`weight_grad_kernel`
+    Tile: BLOCK_K of K by BLOCK_C output channels. Loop: over a span of cells. The caller adds up the spans.
+
+Images are planes of G_IN or G_OUT channels, as in `rows.py`; plain images are one plane. Both loops divide their
+counter, which Triton miscompiles on 8 warps, so programs have 4.
 """
 
 import triton
 import triton.language as tl
 
-FULL, NEAREST, STRIDED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # operand.Sampling
-SIZES = ["height", "width", "frames", "rows", "cells", "span"]
+from fastvp.kernels.conv3x3.operands import (
+    FULL,
+    NEAREST,
+    STRIDED,
+    leaky,
+    load_norm,
+    load_operand,
+    plane_offsets,
+    sample,
+    source_image,
+)
+from fastvp.kernels.matrix import dot
 
-
-@triton.jit
-def _address(base, pixel, channel, PITCH: tl.constexpr):
-    return base + pixel.to(tl.int64) * PITCH + channel
-
-
-@triton.jit
-def _leaky(value, slope):
-    return tl.where(value > 0, value, value * slope)
-
-
-@triton.jit
-def _norm(norm, channel, C: tl.constexpr):
-    """The mean, and the scale and offset that normalise in one multiply-add."""
-    inside = channel < C
-    mean, scale = tl.load(norm + channel, inside, 0.0), tl.load(norm + C + channel, inside, 0.0)
-    return mean, scale, tl.load(norm + 2 * C + channel, inside, 0.0) - mean * scale
-
-
-@triton.jit
-def _load(
-    data, norm, slope, anchor, pixel, channel, inside,
-    C: tl.constexpr, PITCH: tl.constexpr, ANCHOR_PITCH: tl.constexpr, ACTIVATED: tl.constexpr,
-):  # fmt: skip
-    """An operand's values, zero outside."""
-    value = tl.load(_address(data, pixel, channel, PITCH), inside, 0.0)
-    if norm is not None or ACTIVATED:
-        wide = value.to(tl.float32)
-        if norm is not None:
-            _, scale, offset = _norm(norm, channel, C)
-            if anchor is not None:
-                other = tl.load(_address(anchor, pixel, channel, ANCHOR_PITCH), inside, 0.0)
-                wide += other.to(tl.float32) * scale + offset
-            else:
-                wide = wide * scale + offset
-        if ACTIVATED:
-            wide = _leaky(wide, slope)
-        value = tl.where(inside, wide.to(value.dtype), tl.zeros_like(value))
-    return value
+#: The kinds of epilogue, in fastvp/interfaces/conv3x3.py.
+ACTIVATION, RESIDUAL, MOMENTS, GATE = (tl.constexpr(kind) for kind in range(4))
+SIZES = [
+    "height", "width", "frames", "rows", "cells", "span",
+    "x_plane", "grad_plane", "other_plane", "shortcut_plane", "shortcut_pixel", "out_plane", "out_pixel",
+]  # fmt: skip
 
 
 @triton.jit
@@ -68,38 +52,39 @@ def _locate(cell, height, width, HALVED: tl.constexpr):
 
 @triton.jit
 def _tap(k, C: tl.constexpr, WINDOW: tl.constexpr):
-    """The frame, row and column, from a cell's corner, that a column of the product reads.
+    """The frame, row and column within the window that a column of the product reads.
 
-    A window of 2 is what remains of a window of 4 over a strided source, whose odd places are zero.
+    The window starts one pixel before its cell. That 1 is subtracted from the cell's corner and not here, where
+    LLVM would narrow the subtraction to packed 16-bit integers, which ptxas 12.9 gets wrong.
+    A window of 2 is what remains of a window of 4 over a strided source, which is zero at its even places.
     """
     tap = k // C
     y, x = tap // WINDOW % WINDOW, tap % WINDOW
     if WINDOW == 2:
-        y, x = 2 * y, 2 * x
-    else:
-        y, x = y - 1, x - 1
+        y, x = 2 * y | 1, 2 * x | 1
     return tap // (WINDOW * WINDOW), y, x
 
 
 @triton.jit
+def _load(
+    data, layer_output, norm, slope, pixel, channel, inside, plane,
+    C: tl.constexpr, G: tl.constexpr, ACTIVATED: tl.constexpr,
+):  # fmt: skip
+    """An operand's values, zero outside."""
+    offsets = plane_offsets(tl.where(inside, pixel, 0), channel, C // G, plane, 1, G)
+    outputs = None if layer_output is None else layer_output + offsets
+    return load_operand(data + offsets, outputs, norm, slope, channel % C, inside, C, ACTIVATED)
+
+
+@triton.jit
 def _source(
-    image, time, y, x, inside, height, width, frames, rows,
-    SOURCE: tl.constexpr, TAPS: tl.constexpr, TIME_PADDING: tl.constexpr,
+    image, time, y, x, height, width, frames, rows, SOURCE: tl.constexpr, TAPS: tl.constexpr, TIME_PADDING: tl.constexpr
 ):  # fmt: skip
     """The source pixel at (y, x) on the grid under an output image's tap in time, and whether there is one."""
-    inside = inside & (time < TAPS) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    if TAPS > 1:
-        target_frames = frames + 2 * TIME_PADDING - TAPS + 1
-        step = image // rows
-        clip = step // target_frames
-        frame = step - clip * target_frames - TIME_PADDING + time
-        image = image + (clip * frames - step + frame) * rows
-        inside = inside & (frame >= 0) & (frame < frames)
-    if SOURCE == STRIDED:
-        inside = inside & ((y | x) & 1 == 0)
-    if SOURCE != FULL:
-        y, x, height, width = y >> 1, x >> 1, (height + 1) // 2, (width + 1) // 2
-    return (image * height + y) * width + x, inside
+    image, in_time = source_image(image, time, frames, rows, TAPS, TIME_PADDING)
+    y, in_height, height = sample(y, height, SOURCE)
+    x, in_width, width = sample(x, width, SOURCE)
+    return (image * height + y) * width + x, in_time & in_height & in_width
 
 
 @triton.jit
@@ -111,19 +96,19 @@ def _columns(block, PACK: tl.constexpr, BLOCK_C: tl.constexpr):
 
 @triton.jit(do_not_specialize=SIZES)
 def conv_kernel(
-    x, x_norm, x_slope, anchor, weight, bias, residual, shortcut, gate, gate_norm, out, partial,
-    alpha, slope, beta, gate_slope, cells, height, width, frames, rows,
-    X_PITCH: tl.constexpr, ANCHOR_PITCH: tl.constexpr, RESIDUAL_PITCH: tl.constexpr,
-    SHORTCUT_PITCH: tl.constexpr, GATE_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr,
-    C_IN: tl.constexpr, C_OUT: tl.constexpr, WEIGHT_ROW: tl.constexpr, WEIGHT_TAP: tl.constexpr,
-    X_ACTIVATED: tl.constexpr, TRANSPOSED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
+    x, x_norm, x_slope, layer_output, weight, bias, other, gate_norm, shortcut, out, sums, slope, alpha, beta,
+    cells, height, width, frames, rows, x_plane, other_plane, shortcut_plane, shortcut_pixel, out_plane, out_pixel,
+    EPILOGUE: tl.constexpr, C_IN: tl.constexpr, C_OUT: tl.constexpr, G_IN: tl.constexpr, G_OUT: tl.constexpr,
+    WEIGHT_TAP: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
     TAPS: tl.constexpr, TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr, PACK: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
+    """`other` is the epilogue's residual, or its gate's input. The weight is (C_OUT, TAPS * 9, WEIGHT_TAP)."""
     tile = tl.program_id(0)
     cell = (tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     image, top, left = _locate(cell, height, width, True)
     down, across, n = _columns(tl.program_id(1), PACK, BLOCK_C)
+    above, before = top - 1, left - 1
 
     acc = tl.zeros((BLOCK_M, PACK * PACK * BLOCK_C), tl.float32)
     for start in range(0, TAPS * WINDOW * WINDOW * C_IN, BLOCK_K):
@@ -132,20 +117,26 @@ def conv_kernel(
         c = (tl.arange(0, BLOCK_K) if BLOCK_K % C_IN == 0 else k) % C_IN
         time, dy, dx = _tap(k[None, :], C_IN, WINDOW)
         source, inside = _source(
-            image, time, top + dy, left + dx, cell < cells, height, width, frames, rows, SOURCE, TAPS, TIME_PADDING
-        )  # fmt: skip
+            image, time, above + dy, before + dx, height, width, frames, rows, SOURCE, TAPS, TIME_PADDING
+        )
         a = _load(
-            x, x_norm, x_slope, anchor, source, c[None, :], inside, C_IN, X_PITCH, ANCHOR_PITCH, X_ACTIVATED
+            x,
+            layer_output,
+            x_norm,
+            x_slope,
+            source,
+            c[None, :],
+            inside & (cell < cells),
+            x_plane,
+            C_IN,
+            G_IN,
+            ACTIVATED,
         )
         time, dy, dx = _tap(k[:, None], C_IN, WINDOW)
-        ky, kx = dy - down + 1, dx - across + 1
-        tap = time * 9 + ky * 3 + kx
-        if TRANSPOSED:
-            offset = c[:, None] * WEIGHT_ROW + (9 * TAPS - 1 - tap) * WEIGHT_TAP + n
-        else:
-            offset = n * WEIGHT_ROW + tap * WEIGHT_TAP + c[:, None]
+        ky, kx = dy - down, dx - across
         used = (time < TAPS) & (ky >= 0) & (ky < 3) & (kx >= 0) & (kx < 3) & (n < C_OUT)
-        acc = tl.dot(a, tl.load(weight + offset, used, 0.0), acc, input_precision=PRECISION)
+        line = tl.where(used, (n * TAPS + time) * 9 + ky * 3 + kx, 0)
+        acc = dot(a, tl.load(weight + line * WEIGHT_TAP + c[:, None], used, 0.0), acc, PRECISION)
 
     pixel, inside = cell, (cell < cells) & (top + down < height) & (left + across < width) & (n < C_OUT)
     if TARGET == FULL:
@@ -155,88 +146,120 @@ def conv_kernel(
         down, across, n = _columns(tl.program_id(1), 1, BLOCK_C)
         inside = (cell < cells) & (n < C_OUT)
 
+    PLANES: tl.constexpr = C_OUT // G_OUT
     if bias is not None:
         acc += tl.load(bias + n, n < C_OUT, 0.0).to(tl.float32)
-    if residual is not None:
-        acc = acc * alpha + beta * tl.load(_address(residual, pixel, n, RESIDUAL_PITCH), inside, 0.0).to(
+    if other is not None:
+        given = tl.load(other + plane_offsets(pixel, n, PLANES, other_plane, 1, G_OUT), inside, 0.0).to(
             tl.float32
         )
-    elif gate is None and partial is None:
-        acc = _leaky(acc, slope)
-    if shortcut is not None:
-        acc += tl.load(_address(shortcut, pixel, n, SHORTCUT_PITCH), inside, 0.0).to(tl.float32)
-    if gate is not None:
-        z = tl.load(_address(gate, pixel, n, GATE_PITCH), inside, 0.0).to(tl.float32)
-        if gate_norm is not None:
-            mean, scale, shift = _norm(gate_norm, n, C_OUT)
-            acc = tl.where(inside, tl.where(z * scale + shift > 0, acc, acc * gate_slope), 0.0)
-            first = tl.sum(acc, 0, keep_dims=True).to(tl.float64)
-            second = tl.sum(acc * (z - mean), 0, keep_dims=True).to(tl.float64)
-            acc *= scale
-        else:
-            acc = tl.where(z > 0, acc, acc * gate_slope)
+    if EPILOGUE == ACTIVATION:
+        acc = leaky(acc, slope)
+    elif EPILOGUE == RESIDUAL:
+        acc = acc * alpha + beta * given
+        if shortcut is not None:
+            offsets = plane_offsets(pixel, n, PLANES, shortcut_plane, shortcut_pixel, G_OUT)
+            acc += tl.load(shortcut + offsets, inside, 0.0).to(tl.float32)
+    elif EPILOGUE == MOMENTS:
+        if other is not None:
+            acc += given
+    elif gate_norm is None:
+        acc = tl.where(given > 0, acc, acc * slope)
+    else:
+        mean, scale, offset = load_norm(gate_norm, n % C_OUT, C_OUT)
+        acc = tl.where(inside, tl.where(given * scale + offset > 0, acc, acc * slope), 0.0)
+        first = tl.sum(acc, 0, keep_dims=True).to(tl.float64)
+        second = tl.sum(acc * (given - mean), 0, keep_dims=True).to(tl.float64)
+        acc *= scale
     result = acc.to(out.dtype.element_ty)
-    tl.store(_address(out, pixel, n, OUT_PITCH), result, inside)
+    tl.store(out + plane_offsets(pixel, n, PLANES, out_plane, out_pixel, G_OUT), result, inside)
 
-    if partial is not None:
-        if gate is None:
-            # Sums about the tile's own mean keep a small variance beside a large mean.
-            # Counting through `stored` keeps all three sums in its layout, which halves the epilogue.
-            stored = tl.where(inside, result.to(tl.float32), 0.0)
-            count = tl.sum(tl.where(inside, stored * 0 + 1, 0.0), 0, keep_dims=True)
-            pivot = tl.sum(stored, 0, keep_dims=True) / tl.maximum(count, 1.0)
-            centred = tl.where(inside, stored - pivot, 0.0)
-            first = pivot.to(tl.float64) * count
-            second = tl.sum(centred * centred, 0, keep_dims=True).to(tl.float64) + first * pivot
-        sums = _address(partial, (4 * tile + 2 * down + across) if TARGET == FULL else tile, n, 2 * C_OUT)
+    if EPILOGUE == MOMENTS:
+        # Sums about the tile's own mean keep a small variance beside a large mean. The count is made to depend
+        # on `stored`, so that Triton takes all three sums in one layout.
+        stored = tl.where(inside, result.to(tl.float32), 0.0)
+        count = tl.sum(tl.where(inside, stored * 0 + 1, 0.0), 0, keep_dims=True)
+        pivot = tl.sum(stored, 0, keep_dims=True) / tl.maximum(count, 1.0)
+        centred = tl.where(inside, stored - pivot, 0.0)
+        first = pivot.to(tl.float64) * count
+        second = tl.sum(centred * centred, 0, keep_dims=True).to(tl.float64) + first * pivot
+    if sums is not None:
+        part = (4 * tile + 2 * down + across) if TARGET == FULL else tile
+        sums += part.to(tl.int64) * (2 * C_OUT) + n
         tl.store(sums, first, n < C_OUT)
         tl.store(sums + C_OUT, second, n < C_OUT)
 
 
+@triton.jit
+def _load_gradient(
+    grad, layer_output, correction, cell, down, across, n, cells, height, width, plane,
+    C: tl.constexpr, G: tl.constexpr, PACK: tl.constexpr,
+):  # fmt: skip
+    pixel, inside = cell, (cell < cells) & (n < C)
+    if PACK == 2:
+        image, top, left = _locate(cell, height, width, True)
+        pixel = (image * height + top + down) * width + left + across
+        inside = inside & (top + down < height) & (left + across < width)
+    return _load(grad, layer_output, correction, 1.0, pixel, n, inside, plane, C, G, False)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def weight_grad_kernel(
-    x, x_norm, x_slope, grad, grad_norm, anchor, partial, cells, span, height, width, frames, rows,
-    X_PITCH: tl.constexpr, GRAD_PITCH: tl.constexpr, ANCHOR_PITCH: tl.constexpr,
-    C_IN: tl.constexpr, C_OUT: tl.constexpr, X_ACTIVATED: tl.constexpr, WITH_BIAS: tl.constexpr,
-    SOURCE: tl.constexpr, TARGET: tl.constexpr, TAPS: tl.constexpr, TIME_PADDING: tl.constexpr,
-    PRECISION: tl.constexpr, PACK: tl.constexpr, WINDOW: tl.constexpr,
+    x, x_norm, x_slope, grad, correction, layer_output, parts,
+    cells, span, height, width, frames, rows, x_plane, grad_plane,
+    C_IN: tl.constexpr, C_OUT: tl.constexpr, G_IN: tl.constexpr, G_OUT: tl.constexpr, ACTIVATED: tl.constexpr,
+    WITH_BIAS: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr, TAPS: tl.constexpr,
+    TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr, PACK: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Sums one block of the (K, N) gradient over `span` cells. Neighbouring programs share their cells."""
+    """Sums one block of the (K, N) gradient over `span` cells. Neighbouring programs share their cells.
+
+    The bias is one more row of K, with programs of its own. Were it summed beside the product, Triton would give
+    the gradient's tile too few buffers, and refill one that the tensor cores are still reading.
+    """
     DEPTH: tl.constexpr = TAPS * WINDOW * WINDOW * C_IN
     K_BLOCKS: tl.constexpr = (DEPTH + BLOCK_K - 1) // BLOCK_K
-    k_block, part = tl.program_id(0) % K_BLOCKS, tl.program_id(1)
-    k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)
-    time, dy, dx = _tap(k[None, :], C_IN, WINDOW)
-    down, across, n = _columns(tl.program_id(0) // K_BLOCKS, PACK, BLOCK_C)
-
-    acc = tl.zeros((BLOCK_K, PACK * PACK * BLOCK_C), tl.float32)
-    bias = tl.zeros((16, PACK * PACK * BLOCK_C), tl.float32)
-    for start in range(0, tl.minimum(span, cells - part * span), BLOCK_M):
-        cell = (part * span + start + tl.arange(0, BLOCK_M))[:, None]
-        image, top, left = _locate(cell, height, width, PACK == 2 or TARGET == STRIDED)
-        source, inside = _source(
-            image, time, top + dy, left + dx, cell < cells, height, width, frames, rows, SOURCE, TAPS, TIME_PADDING
-        )  # fmt: skip
-        a = _load(
-            x, x_norm, x_slope, None, source, (k % C_IN)[None, :], inside, C_IN, X_PITCH, 0, X_ACTIVATED
-        )
-        pixel, present = cell, (cell < cells) & (n < C_OUT)
-        if PACK == 2:
-            pixel = (image * height + top + down) * width + left + across
-            present = present & (top + down < height) & (left + across < width)
-        g = _load(grad, grad_norm, 1.0, anchor, pixel, n, present, C_OUT, GRAD_PITCH, ANCHOR_PITCH, False)
-        acc = tl.dot(tl.trans(a), g, acc, input_precision=PRECISION)
-        if WITH_BIAS:
-            # A product with ones sums the tile where it lies, in shared memory.
-            ones = tl.full((16, BLOCK_M), 1, tl.float32).to(g.dtype)
-            bias = tl.dot(ones, g, bias, input_precision=PRECISION)
-
     LINE: tl.constexpr = PACK * PACK * C_OUT
-    sums = _address(
-        partial, part, (down * PACK + across) * C_OUT + n, (DEPTH + (1 if WITH_BIAS else 0)) * LINE
-    )
-    tl.store(sums + k[:, None] * LINE, acc, (k[:, None] < DEPTH) & (n < C_OUT))
-    if WITH_BIAS:
-        line = tl.arange(0, 16)[:, None]
-        tl.store(sums + (DEPTH + line) * LINE, bias, (line == 0) & (n < C_OUT) & (k_block == 0))
+    BIASES: tl.constexpr = 1 if WITH_BIAS else 0
+    k_block, first = tl.program_id(0) % (K_BLOCKS + BIASES), tl.program_id(1) * span
+    down, across, n = _columns(tl.program_id(0) // (K_BLOCKS + BIASES), PACK, BLOCK_C)
+    parts += tl.program_id(1).to(tl.int64) * ((DEPTH + BIASES) * LINE) + (down * PACK + across) * C_OUT + n
+
+    if WITH_BIAS and k_block == K_BLOCKS:
+        total = tl.zeros((BLOCK_M, PACK * PACK * BLOCK_C), tl.float32)
+        for start in range(0, tl.minimum(span, cells - first), BLOCK_M):
+            total += _load_gradient(
+                grad, layer_output, correction, (first + start + tl.arange(0, BLOCK_M))[:, None], down, across, n,
+                cells, height, width, grad_plane, C_OUT, G_OUT, PACK,
+            ).to(tl.float32)  # fmt: skip
+        tl.store(parts + DEPTH * LINE, tl.sum(total, 0, keep_dims=True), n < C_OUT)
+    else:
+        k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)
+        time, dy, dx = _tap(k[None, :], C_IN, WINDOW)
+        acc = tl.zeros((BLOCK_K, PACK * PACK * BLOCK_C), tl.float32)
+        for start in range(0, tl.minimum(span, cells - first), BLOCK_M):
+            cell = (first + start + tl.arange(0, BLOCK_M))[:, None]
+            image, top, left = _locate(cell, height, width, PACK == 2 or TARGET == STRIDED)
+            source, inside = _source(
+                image,
+                time,
+                (top - 1) + dy,
+                (left - 1) + dx,
+                height,
+                width,
+                frames,
+                rows,
+                SOURCE,
+                TAPS,
+                TIME_PADDING,
+            )
+            a = _load(
+                x, None, x_norm, x_slope, source, (k % C_IN)[None, :], inside & (cell < cells), x_plane, C_IN, G_IN,
+                ACTIVATED,
+            )  # fmt: skip
+            g = _load_gradient(
+                grad, layer_output, correction, cell, down, across, n, cells, height, width, grad_plane, C_OUT, G_OUT,
+                PACK,
+            )  # fmt: skip
+            acc = dot(tl.trans(a), g, acc, PRECISION)
+        tl.store(parts + k[:, None] * LINE, acc, (k[:, None] < DEPTH) & (n < C_OUT))

@@ -1,74 +1,186 @@
-"""Launchers of the narrow 3x3 convolution on channels-last images."""
+"""The GPU's default path: dense blocks on `rows.py`, and the predictor's narrow layers on `pairs.py`.
 
-import math
-from dataclasses import dataclass
+What doesn't fit their registers or shared memory runs on the general kernels of `cells.py`.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from fastvp.interfaces.conv3x3 import Epilogue, Geometry, Operand, Sampling, empty_channels_last
-from fastvp.kernels.conv3x3.cells import conv_kernel, weight_grad_kernel
+from fastvp.interfaces.conv3x3 import (
+    Activation,
+    BlockLayout,
+    ConvPath,
+    Epilogue,
+    Gate,
+    Geometry,
+    Moments,
+    Operand,
+    Residual,
+)
+from fastvp.kernels.conv3x3 import pairs, rows
+from fastvp.kernels.conv3x3.cell_launchers import CellTiles, block, grid_settings, precision, steps
 from fastvp.kernels.launch import launch
-from fastvp.runtime.precision import uses_tf32
+from fastvp.kernels.matrix import cdiv
 
-# The weight gradient is summed in about this many parts. It is fixed, so the bits don't depend on the card.
-PROGRAMS = 1024
-# Each pitch is compiled for, and multiplies 32-bit numbers. Tensors spread wider than this are copied.
-WIDEST_PITCH = 4096
-
-
-def _pitch(x: Tensor | None) -> int:
-    """The distance between pixels, or 0 unless they are evenly spaced with their channels adjacent."""
-    if x is None or (x.shape[1] > 1 and x.stride(1) != 1):
-        return 0
-    pitch, pixels = None, 1
-    for dim in (3, 2, 0):
-        if x.shape[dim] > 1:
-            pitch = x.stride(dim) if pitch is None else pitch
-            if x.stride(dim) != pitch * pixels:
-                return 0
-            pixels *= x.shape[dim]
-    return x.shape[1] if pitch is None else pitch
+#: A launch should have about this many programs of 4 warps. It is fixed, so the bits don't depend on the card.
+PROGRAMS = 384
+#: The most feature channels whose weight gradients fit one program's registers.
+WIDEST_WINDOW = 96
 
 
-def _block(size: int, least: int, most: int) -> int:
-    return min(most, max(least, triton.next_power_of_2(size)))
+def _chunks(channels: int) -> dict[str, int]:
+    """One or two powers of two, of at least 16, that cover the channels."""
+    whole = block(channels, 16)
+    rest = block(max(channels - whole // 2, 1), 16)
+    return {"K0": whole // 2, "K1": rest} if rest < whole // 2 else {"K0": whole, "K1": 0}
 
 
-def _shared(x: Operand, geometry: Geometry) -> dict[str, Any]:
-    tf32 = x.data.dtype == torch.float32 and uses_tf32()
-    return {
-        "x": x.data,
-        "x_norm": x.norm,
-        "x_slope": x.slope,
-        "height": geometry.height,
-        "width": geometry.width,
-        "frames": geometry.frames,
-        "rows": geometry.rows,
-        "X_PITCH": _pitch(x.data),
-        "X_ACTIVATED": x.slope != 1,
-        "C_IN": x.data.shape[1],
-        "SOURCE": int(geometry.source),
-        "TARGET": int(geometry.target),
-        "TAPS": geometry.taps,
-        "TIME_PADDING": geometry.time_padding,
-        "PRECISION": "tf32" if tf32 else "ieee",
-    }
+def _band(strips: int, height: int, warps: int, most: int) -> int:
+    """The rows that a program marches down. A band costs two more rows, so it shrinks only to fill the card."""
+    band = most
+    while band > 8 and strips * cdiv(height, band) * warps < 2 * PROGRAMS:
+        band //= 2
+    return band
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """A `ConvPath`."""
+class RowTiles(CellTiles):
+    """A `ConvPath` on the kernels that march down the rows.
 
-    cells: int = 128
-    stages: int = 3
+    Attributes:
+        shared_memory: The most bytes that a program may take on this card.
+        band: The most rows that a program takes. It is a power of two.
+        narrow_tile: The columns and warps of a dense layer's tile, where it has 8 outputs.
+        wide_tile: The same where it has 16.
+        pair_warps: The warps of a predictor layer's tile, with 16 pairs of pixels each.
+    """
 
-    empty = staticmethod(empty_channels_last)
+    shared_memory: int = 99 * 1024
+    band: int = 32
+    narrow_tile: tuple[int, int] = (32, 1)
+    wide_tile: tuple[int, int] = (64, 4)
+    pair_warps: int = 2
 
-    def conform(self, x: Tensor) -> Tensor:
-        return x if 0 < _pitch(x) <= WIDEST_PITCH else self.empty(x.shape, x).copy_(x)
+    def _row_tile(self, inputs: int, outputs: int, size: int) -> dict[str, int] | None:
+        """The tile of `rows_kernel` for values of `size` bytes, if there is one that fits."""
+        chunks = _chunks(inputs)
+        depth = sum(chunks.values())
+        for block_n in (16, 8) if outputs > 8 else (8,):
+            columns, warps = self.narrow_tile if block_n == 8 and depth * size <= 128 else self.wide_tile
+            resident = (
+                9 * depth * block_n * size + 16 * columns * block_n
+            )  # the weights, and room for the shift
+            stage = columns * (depth + 2 * block_n) * size
+            # A deeper pipeline is not worth the second program on a multiprocessor.
+            for stages, limit in (self.stages, self.shared_memory // 2), (2, self.shared_memory):
+                if resident + stages * stage <= limit:
+                    return chunks | {
+                        "BLOCK_N": block_n,
+                        "BLOCK_W": columns,
+                        "STAGES": stages,
+                        "num_warps": warps,
+                    }
+        return None
+
+    def dense_conv(
+        self, x: Tensor, weight: Tensor, out: Tensor, epilogue: Activation | Residual | Gate
+    ) -> None:
+        images, inputs, plane, height, width = x.shape
+        tile = self._row_tile(inputs * plane, len(weight), x.element_size())
+        if tile is None:
+            return super().dense_conv(x, weight, out, epilogue)
+        bias = other = shortcut = None
+        slope = alpha = beta = 1.0
+        match epilogue:
+            case Activation():
+                bias, slope = epilogue
+            case Residual():
+                bias, other, alpha, beta, shortcut = epilogue
+            case Gate():
+                other, _, slope = epilogue
+        has = {"has_bias": int(bias is not None), "has_other": int(other is not None)}
+        has["has_shortcut"] = int(shortcut is not None)
+        # An absent tensor is never read, and `out` lends its type and addresses.
+        other, shortcut = out if other is None else other, out if shortcut is None else shortcut
+        strips = cdiv(images * (width + 1) - 1, tile["BLOCK_W"] - 2) * cdiv(len(weight), tile["BLOCK_N"])
+        band = _band(strips, height, tile["num_warps"], self.band)
+        launch(
+            rows.rows_kernel,
+            (strips * cdiv(height, band),),
+            *(x, weight, weight if bias is None else bias, other, shortcut, out, slope, alpha, beta),
+            *(inputs, out.shape[1], images, height, width, band),
+            *(steps(x)[0], steps(other)[0], *steps(shortcut), *steps(out)),
+            **has,
+            **tile,
+            RESIDUAL=isinstance(epilogue, Residual),
+            G=plane,
+            TAP=weight.stride(3),
+            PRECISION=precision(x),
+        )
+        return None
+
+    def _patches(self, layout: BlockLayout, buffer: Tensor) -> tuple[dict[str, int], tuple[int, int], int]:
+        """The tile of `rows_weight_grad_kernel`, its grid, and the patches that each program sums."""
+        tile = _chunks(min(layout.channels, WIDEST_WINDOW))
+        blocks = cdiv(layout.channels, 16) * cdiv(layout.channels, sum(tile.values()))
+        tile |= {"BLOCK_H": 4, "BLOCK_W": 64 // buffer.element_size()}
+        patches = (
+            len(buffer) * cdiv(buffer.shape[3], tile["BLOCK_H"]) * cdiv(buffer.shape[4], tile["BLOCK_W"])
+        )
+        span = max(4, cdiv(patches * blocks, 2 * PROGRAMS))
+        return tile, (blocks, cdiv(patches, span)), span
+
+    def gradient_parts(self, layout: BlockLayout, buffers: Tensor) -> Tensor:
+        _, (_, parts), _ = self._patches(layout, buffers[0])
+        return buffers.new_empty((len(buffers), parts, layout.channels, layout.line), dtype=torch.float32)
+
+    def dense_weight_grad(self, features: Tensor, grads: Tensor, layout: BlockLayout, parts: Tensor) -> None:
+        tile, grid, span = self._patches(layout, features)
+        launch(
+            rows.rows_weight_grad_kernel,
+            grid,
+            *(
+                features,
+                grads,
+                parts,
+                len(features),
+                *features.shape[3:],
+                span,
+                steps(features)[0],
+                steps(grads)[0],
+            ),
+            **tile,
+            WIDTH=layout.width,
+            GROWTH=layout.growth,
+            CHANNELS=layout.channels,
+            G=layout.plane,
+            LINE=layout.line,
+            PRECISION=precision(features),
+            num_warps=4,
+            num_stages=2 if features.element_size() == 2 else 1,
+        )
+
+    def _pair_settings(self, x: Operand, weight: Tensor, images: int, geometry: Geometry) -> dict[str, Any]:
+        """What the two kernels of `pairs.py` share, but for their bands."""
+        if weight.stride(0) > 2**20 or not weight[0].is_contiguous():
+            weight = weight.contiguous()
+        return grid_settings(x, len(weight), geometry) | {
+            "x": x.data,
+            "norm": x.norm,
+            "slope": x.slope,
+            "weight": weight,
+            "weight_row": weight.stride(0),
+            "images": images,
+            "BLOCK_T": block(geometry.taps, 1),
+            "BLOCK_IN": block(weight.shape[1], 8),
+            "BLOCK_OUT": block(len(weight), 8),
+            "BLOCK_M": 16 * self.pair_warps,
+            "num_warps": self.pair_warps,
+            "num_stages": 1,
+        }
 
     def conv(
         self,
@@ -76,113 +188,66 @@ class Tiles:
         weight: Tensor,
         out: Tensor,
         geometry: Geometry,
-        transposed: bool,
         epilogue: Epilogue,
+        transposed: bool = False,
     ) -> Tensor | None:
-        channels, gate = out.shape[1], epilogue.gate
-        row, inner, time, high, tap = weight.stride()
-        ordered = (inner, high, time if geometry.taps > 1 else 9 * tap) == (1, 3 * tap, 9 * tap)
-        if weight.dtype != out.dtype or not ordered or max(row, tap) > 27 * WIDEST_PITCH:
-            row, tap = weight[0].numel(), weight.shape[1]
-            weight = out.new_empty(weight.movedim(1, -1).shape).copy_(weight.movedim(1, -1))
-        pack = 1 if geometry.target == Sampling.STRIDED else 2
-        window = 2 if pack == 2 and geometry.source == Sampling.STRIDED else pack + 2
-        cells = len(out) * math.prod(geometry.size(Sampling.STRIDED))
-        narrow = out.element_size() == 2
-        block_c = _block(channels, 16 // pack**2, 32 if narrow else 16)
-        # An operand with a function, or one that can't be loaded 16 bytes at a time, passes through registers.
-        direct = x.plain and narrow and _pitch(x.data) % 8 == 0
-        block_k = _block(geometry.taps * window**2 * x.data.shape[1], 16, 64 if direct else 32)
-        tiles = triton.cdiv(cells, self.cells)
-        parts = 4 * tiles if geometry.target == Sampling.FULL else tiles
-        partial = out.new_empty((parts, 2, channels), dtype=torch.float64) if epilogue.reduces else None
+        match epilogue:
+            case Activation(bias, 1) if _pairs_fit(weight) and out.dim() == 4 and not transposed:
+                residual = None
+            case Residual(bias, residual, 1, 1, None) | Moments(bias, residual) if (
+                _pairs_fit(weight) and out.dim() == 4 and not transposed
+            ):
+                pass
+            case _:
+                return super().conv(x, weight, out, geometry, epilogue, transposed)
+        settings, across = self._pair_settings(x, weight, len(out), geometry), cdiv(geometry.width, 2)
+        halo = int(settings["BLOCK_M"] % across != 0)
+        strips = cdiv(len(out) * across, settings["BLOCK_M"] - 2 * halo)
+        band = _band(strips, geometry.height, self.pair_warps, self.band)
+        programs = strips * cdiv(geometry.height, band)
+        sums = None
+        if isinstance(epilogue, Moments):
+            sums = out.new_empty((2 * programs, 2, len(weight)), dtype=torch.float64)
+        tensors = {"bias": bias, "residual": residual, "out": out, "sums": sums}
+        launch(pairs.pairs_kernel, (programs,), **settings, **tensors, band=band, halo=halo)
+        return sums
+
+    def conv_backward(
+        self,
+        x: Operand,
+        grad: Operand,
+        weight: Tensor,
+        grad_x: Tensor | None,
+        geometry: Geometry,
+        trained: bool,
+    ) -> Tensor:
+        if not _pairs_fit(weight):
+            return super().conv_backward(x, grad, weight, grad_x, geometry, trained)
+        settings = self._pair_settings(x, weight, len(x.data), geometry)
+        strips = cdiv(len(x.data) * cdiv(geometry.width, 2), settings["BLOCK_M"])
+        band = _band(strips, geometry.height, self.pair_warps, self.band)
+        programs = strips * cdiv(geometry.height, band)
+        size = weight.numel() + len(weight) + 3 * weight.shape[1]
+        parts = weight.new_empty((2 * programs, size), dtype=torch.float32)
+        tensors = {"grad": grad.data, "correction": grad.norm, "layer_output": grad.layer_output}
         launch(
-            conv_kernel,
-            (tiles, triton.cdiv(channels, block_c)),
-            **_shared(x, geometry),
-            anchor=x.anchor,
-            weight=weight,
-            bias=epilogue.bias,
-            residual=epilogue.residual,
-            shortcut=epilogue.shortcut,
-            gate=gate and gate.data,
-            gate_norm=gate and gate.norm,
-            out=out,
-            partial=partial,
-            alpha=epilogue.alpha,
-            slope=epilogue.slope,
-            beta=epilogue.beta,
-            gate_slope=gate.slope if gate else 1.0,
-            cells=cells,
-            ANCHOR_PITCH=_pitch(x.anchor),
-            RESIDUAL_PITCH=_pitch(epilogue.residual),
-            SHORTCUT_PITCH=_pitch(epilogue.shortcut),
-            GATE_PITCH=_pitch(gate and gate.data),
-            OUT_PITCH=_pitch(out),
-            C_OUT=channels,
-            WEIGHT_ROW=row,
-            WEIGHT_TAP=tap,
-            TRANSPOSED=transposed,
-            PACK=pack,
-            WINDOW=window,
-            BLOCK_M=self.cells,
-            BLOCK_C=block_c,
-            BLOCK_K=block_k,
-            num_warps=4 if pack**2 * block_c <= 64 else 8,
-            num_stages=self.stages if narrow else min(self.stages, 2),
+            pairs.pairs_backward_kernel,
+            (programs,),
+            **settings,
+            **tensors,
+            grad_x=grad_x,
+            parts=parts,
+            band=band,
         )
-        return None if partial is None else epilogue.finish(partial, out)
-
-    def weight_grad(
-        self, x: Operand, grad: Operand, geometry: Geometry, with_bias: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        c_in, c_out = x.data.shape[1], grad.data.shape[1]
-        pack = 2 if geometry.target == Sampling.FULL and c_out <= 16 else 1
-        cells = len(grad.data) * math.prod(geometry.size(Sampling.STRIDED if pack == 2 else geometry.target))
-        window = pack + 2
-        depth, line = geometry.taps * window**2 * c_in, pack**2 * c_out
-        block_m = 32 if x.data.element_size() == 2 else 16
-        block_k, block_c = _block(depth, 16, 128), _block(c_out, 16 // pack**2, 128)
-        blocks = triton.cdiv(depth, block_k) * triton.cdiv(c_out, block_c)
-        span = block_m * max(8, triton.cdiv(cells * blocks, block_m * PROGRAMS))
-        parts = triton.cdiv(cells, span)
-        partial = x.data.new_empty((parts, depth + with_bias, line), dtype=torch.float32)
-        launch(
-            weight_grad_kernel,
-            (blocks, parts),
-            **_shared(x, geometry),
-            grad=grad.data,
-            grad_norm=grad.norm,
-            anchor=grad.anchor,
-            partial=partial,
-            cells=cells,
-            span=span,
-            GRAD_PITCH=_pitch(grad.data),
-            ANCHOR_PITCH=_pitch(grad.anchor),
-            C_OUT=c_out,
-            WITH_BIAS=with_bias,
-            PACK=pack,
-            WINDOW=window,
-            BLOCK_M=block_m,
-            BLOCK_C=block_c,
-            BLOCK_K=block_k,
-            num_warps=4 if pack**2 * block_c <= 64 else 8,
-            # Pipelined, the function's mask is worked out in the product's layout, at three times the instructions.
-            num_stages=self.stages if x.plain else 1,
-        )
-        total = partial.sum(0)
-        # Pixel (i, j) of a cell met tap (y, x) of the filter at place (y + i, x + j) of the window.
-        across, down = c_in * line, window * c_in * line
-        shape = (pack, pack, c_out, c_in, geometry.taps, 3, 3)
-        weight = total.as_strided(
-            shape, (down + pack * c_out, across + c_out, 1, line, window * down, down, across)
-        )
-        bias = total[depth].view(pack, pack, c_out) if with_bias else None
-        if pack == 1:
-            return weight[0, 0], None if bias is None else bias[0, 0]
-        return weight.sum((0, 1)), None if bias is None else bias.sum((0, 1))
+        return parts.sum(0)
 
 
-def candidates(architecture: int) -> tuple[Tiles, ...]:
-    """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
-    return Tiles(), Tiles(cells=64, stages=1)
+def _pairs_fit(weight: Tensor) -> bool:
+    """Whether a layer's weights, and their gradients, fit the registers of a warp or two."""
+    return block(weight.shape[0], 8) * block(weight.shape[1], 8) * block(weight.shape[2], 1) <= 128
+
+
+def candidates(architecture: int) -> tuple[ConvPath, ...]:
+    """The paths to try on an architecture such as 90, with the default first."""
+    default = RowTiles(shared_memory=1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(architecture, 99))
+    return default, replace(default, band=16, narrow_tile=(64, 4), pair_warps=1), CellTiles()

@@ -23,7 +23,9 @@ def plane_offsets(pixel, channel, planes, plane_step, pixel_step, G: tl.constexp
     """Offsets into planes of G channels, whose steps count G values. Channels past the end repeat the last plane."""
     plane = tl.minimum(channel // G, planes - 1).to(tl.int64)
     offsets = (plane * plane_step + pixel.to(tl.int64) * pixel_step) * G + channel % G
-    RUN: tl.constexpr = min(G & -G, 8)  # callers give the channels in aligned runs of 8, along the second axis
+    RUN: tl.constexpr = min(
+        G & -G, 8
+    )  # callers give the channels in aligned runs of 8, along the second axis
     return tl.max_contiguous(tl.multiple_of(offsets, [1, RUN]), [1, RUN])
 
 
@@ -46,15 +48,15 @@ def load_norm(norm, channel, C: tl.constexpr):
 
 
 @triton.jit
-def load_operand(data, uncentred, norm, slope, channel, inside, C: tl.constexpr, ACTIVATED: tl.constexpr):
+def load_operand(data, layer_output, norm, slope, channel, inside, C: tl.constexpr, ACTIVATED: tl.constexpr):
     """An `Operand`'s values at the given pointers, and zero where not `inside`."""
     value = tl.load(data, inside, 0.0)
     if norm is not None or ACTIVATED:
         wide = value.to(tl.float32)
         if norm is not None:
             _, scale, offset = load_norm(norm, channel, C)
-            if uncentred is not None:
-                wide += tl.load(uncentred, inside, 0.0).to(tl.float32) * scale + offset
+            if layer_output is not None:
+                wide += tl.load(layer_output, inside, 0.0).to(tl.float32) * scale + offset
             else:
                 wide = wide * scale + offset
         if ACTIVATED:

@@ -31,19 +31,17 @@ from fastvp.kernels.conv3x3.operands import (
 )
 from fastvp.kernels.matrix import dot
 
-SIZES = ["images", "height", "width", "frames", "rows", "band", "halo", "weight_row", "weight_channel"]
+SIZES = ["images", "height", "width", "frames", "rows", "band", "halo", "weight_row"]
 
 
 @triton.jit
-def _column_offsets(
-    image, column, channel, inside, height, width, SAMPLING: tl.constexpr, C: tl.constexpr, PITCH: tl.constexpr
-):
+def _column_offsets(image, column, channel, inside, height, width, SAMPLING: tl.constexpr, C: tl.constexpr):
     """The offsets of columns of the grid in the top row of their images, and which of them exist."""
     column, present, wide = sample(column, width, SAMPLING)
     _, _, high = sample(0, height, SAMPLING)
     inside = inside & present
     pixel = tl.where(inside, image * high * wide + column, 0)
-    return pixel.to(tl.int64) * PITCH + wrap(channel, C), inside & (channel < C)
+    return pixel.to(tl.int64) * C + wrap(channel, C), inside & (channel < C)
 
 
 @triton.jit
@@ -55,19 +53,18 @@ def _row_offset(y, height, width, SAMPLING: tl.constexpr):
 
 
 @triton.jit
-def _filters(weight, offsets, kx, used, ROW_STEP: tl.constexpr, TAP: tl.constexpr, dtype: tl.constexpr):
+def _filters(weight, offsets, kx, used, dtype: tl.constexpr):
     """The weights of each filter row at columns kx, and zeros where kx is past the filter."""
     used = used & (kx >= 0) & (kx < 3)
-    weight += tl.where(used, offsets + kx * TAP, 0)
-    top, level = tl.load(weight, used, 0.0), tl.load(weight + ROW_STEP, used, 0.0)
-    return top.to(dtype), level.to(dtype), tl.load(weight + 2 * ROW_STEP, used, 0.0).to(dtype)
+    weight += tl.where(used, offsets + kx, 0)
+    top, level = tl.load(weight, used, 0.0), tl.load(weight + 3, used, 0.0)
+    return top.to(dtype), level.to(dtype), tl.load(weight + 6, used, 0.0).to(dtype)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def pairs_kernel(
     x, norm, weight, bias, residual, out, sums, slope,
-    images, height, width, frames, rows, band, halo, weight_row, weight_channel,
-    X_PITCH: tl.constexpr, RESIDUAL_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, TAP: tl.constexpr,
+    images, height, width, frames, rows, band, halo, weight_row,
     C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
     TAPS: tl.constexpr, TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_M: tl.constexpr,
@@ -88,21 +85,18 @@ def pairs_kernel(
     q, n = j // BLOCK_OUT, j % BLOCK_OUT
     source, present = source_image(image, time[None, :], frames, rows, TAPS, TIME_PADDING)
     read, readable = _column_offsets(
-        source, left + p[None, :], c[None, :], inside & present, height, width, SOURCE, C_IN, X_PITCH
+        source, left + p[None, :], c[None, :], inside & present, height, width, SOURCE, C_IN
     )
-    offsets = n * weight_row + (c * weight_channel + time * 9 * TAP)[:, None]
+    offsets = n * weight_row + (c * TAPS + time)[:, None] * 9
     used = (n < C_OUT) & ((c < C_IN) & (time < TAPS))[:, None]
-    own0, own1, own2 = _filters(weight, offsets, p[:, None] - q + 1, used, 3 * TAP, TAP, dtype)
+    own0, own1, own2 = _filters(weight, offsets, p[:, None] - q + 1, used, dtype)
     # The first pixel of the next pair is at 2, and the second pixel of the previous pair at -1.
-    side0, side1, side2 = _filters(weight, offsets, p[:, None] - (2 - 3 * q) + 1, used, 3 * TAP, TAP, dtype)
+    side0, side1, side2 = _filters(weight, offsets, p[:, None] - (2 - 3 * q) + 1, used, dtype)
     neighbour = clamp(m + 2 * q - 1, BLOCK_M)
     has_neighbour = (left + 3 * q - 1 >= 0) & (left + 3 * q - 1 < width)
 
     inside = inside & (m >= halo) & (m < BLOCK_M - halo)
-    written, owned = _column_offsets(image, left + q, n, inside, height, width, TARGET, C_OUT, OUT_PITCH)
-    if residual is not None:
-        added, _ = _column_offsets(image, left + q, n, inside, height, width, TARGET, C_OUT, RESIDUAL_PITCH)
-        residual += added
+    written, owned = _column_offsets(image, left + q, n, inside, height, width, TARGET, C_OUT)
     zeros = tl.zeros((BLOCK_M, 2 * BLOCK_OUT), tl.float32)
     start = zeros
     if bias is not None:
@@ -113,7 +107,14 @@ def pairs_kernel(
     for y in range(top - 1, tl.minimum(top + band, height) + 1):
         line, held = _row_offset(y, height, width, SOURCE)
         row = load_operand(
-            x + read + line * X_PITCH, None, norm, slope, wrap(c, C_IN)[None, :], readable & held, C_IN, ACTIVATED
+            x + read + line * C_IN,
+            None,
+            norm,
+            slope,
+            wrap(c, C_IN)[None, :],
+            readable & held,
+            C_IN,
+            ACTIVATED,
         )
         own, side = dot(row, own2, own_next, PRECISION), dot(row, side2, side_next, PRECISION)
         own_next, side_next = dot(row, own1, own_last, PRECISION), dot(row, side1, side_last, PRECISION)
@@ -122,9 +123,9 @@ def pairs_kernel(
         if wanted & (y > top):
             value = own + tl.where(has_neighbour, tl.gather(side, neighbour, 0), 0.0)
             if residual is not None:
-                value += tl.load(residual + target_line * RESIDUAL_PITCH, owned, 0.0).to(tl.float32)
+                value += tl.load(residual + written + target_line * C_OUT, owned, 0.0).to(tl.float32)
             result = value.to(dtype)
-            tl.store(out + written + target_line * OUT_PITCH, result, owned)
+            tl.store(out + written + target_line * C_OUT, result, owned)
             if sums is not None:
                 # Welford's update, down each column, keeps a small variance beside a large mean.
                 count += 1.0
@@ -145,16 +146,15 @@ def pairs_kernel(
 
 @triton.jit(do_not_specialize=SIZES)
 def pairs_backward_kernel(
-    x, norm, grad, correction, uncentred, weight, grad_x, parts, slope,
-    images, height, width, frames, rows, band, weight_row, weight_channel,
-    X_PITCH: tl.constexpr, GRAD_PITCH: tl.constexpr, OUT_PITCH: tl.constexpr, TAP: tl.constexpr,
+    x, norm, grad, correction, layer_output, weight, grad_x, parts, slope,
+    images, height, width, frames, rows, band, weight_row,
     C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
     TAPS: tl.constexpr, TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     """The input's gradient, if wanted, and into `parts` (programs, 2, size) those of the weight, bias and norm.
 
-    `uncentred` is the layer's output, with the pitch of `grad`. `band` is even.
+    `grad`, `correction` and `layer_output` are an `Operand`. `band` is even.
     """
     dtype: tl.constexpr = x.dtype.element_ty
     WINDOW: tl.constexpr = BLOCK_T * 4 * BLOCK_OUT
@@ -172,17 +172,17 @@ def pairs_backward_kernel(
     target_frames = frames + 2 * TIME_PADDING - TAPS + 1
     target, present = source_image(image, time[None, :], target_frames, rows, TAPS, TAPS - 1 - TIME_PADDING)
     window, in_window = _column_offsets(
-        target, left + q[None, :] - 1, n[None, :], inside & present, height, width, TARGET, C_OUT, GRAD_PITCH
+        target, left + q[None, :] - 1, n[None, :], inside & present, height, width, TARGET, C_OUT
     )
-    read, readable = _column_offsets(image, left + p, c, inside, height, width, SOURCE, C_IN, X_PITCH)
+    read, readable = _column_offsets(image, left + p, c, inside, height, width, SOURCE, C_IN)
     time, q, out_channel = time[:, None], q[:, None], n[:, None]
     kx, used = p - q + 2, (out_channel < C_OUT) & (c < C_IN) & (time < TAPS)
     if grad_x is not None:
-        offsets = out_channel * weight_row + c * weight_channel + (TAPS - 1 - time) * 9 * TAP
-        filters0, filters1, filters2 = _filters(weight, offsets, kx, used, 3 * TAP, TAP, dtype)
+        offsets = out_channel * weight_row + (c * TAPS + TAPS - 1 - time) * 9
+        filters0, filters1, filters2 = _filters(weight, offsets, kx, used, dtype)
         kept = c if SOURCE == FULL else tl.arange(0, BLOCK_IN)[None, :]
         column = left + p if SOURCE == FULL else left
-        written, owned = _column_offsets(image, column, kept, inside, height, width, SOURCE, C_IN, OUT_PITCH)
+        written, owned = _column_offsets(image, column, kept, inside, height, width, SOURCE, C_IN)
 
     zeros = tl.zeros((BLOCK_M, 2 * BLOCK_IN), tl.float32)
     grad_next, grad_last, upper, grad_shift, grad_scale = zeros, zeros, zeros, zeros, zeros
@@ -191,14 +191,21 @@ def pairs_backward_kernel(
     total1, total2, grad_bias = total0, total0, total0
     for y in range(top - 1, bottom + 1):
         line, held = _row_offset(y, height, width, TARGET)
-        at = window + line * GRAD_PITCH
+        at = window + line * C_OUT
         g = load_operand(
-            grad + at, None if uncentred is None else uncentred + at, correction, 1.0, wrap(n, C_OUT)[None, :],
+            grad + at, None if layer_output is None else layer_output + at, correction, 1.0, wrap(n, C_OUT)[None, :],
             in_window & held, C_OUT, False,
         )  # fmt: skip
         line, _ = _row_offset(y + 1, height, width, SOURCE)
         below = load_operand(
-            x + read + line * X_PITCH, None, norm, slope, wrap(c, C_IN), readable & (y + 1 < bottom), C_IN, ACTIVATED
+            x + read + line * C_IN,
+            None,
+            norm,
+            slope,
+            wrap(c, C_IN),
+            readable & (y + 1 < bottom),
+            C_IN,
+            ACTIVATED,
         )
         flipped = tl.trans(g)
         total0, total1 = dot(flipped, above, total0, PRECISION), dot(flipped, level, total1, PRECISION)
@@ -214,7 +221,7 @@ def pairs_backward_kernel(
                 line, _ = _row_offset(y - 1, height, width, SOURCE)
                 value = tl.where(readable, value, 0.0)
                 if norm is not None or ACTIVATED:
-                    z = tl.load(x + read + line * X_PITCH, readable, 0.0).to(tl.float32)
+                    z = tl.load(x + read + line * C_IN, readable, 0.0).to(tl.float32)
                     if norm is not None:
                         mean, scale, offset = load_norm(norm, wrap(c, C_IN), C_IN)
                         value = tl.where(z * scale + offset > 0, value, value * slope)
@@ -227,9 +234,9 @@ def pairs_backward_kernel(
                     # Row y - 1 is stored alone if it is even, and again with the row above if it is odd.
                     upper = value + tl.where(y % 2 == 0, upper, 0.0)
                     summed = tl.sum(upper.reshape(BLOCK_M, 2, BLOCK_IN), 1).to(dtype)
-                    tl.store(grad_x + written + line * OUT_PITCH, summed, owned & ((y % 2 == 0) | (y == bottom)))
+                    tl.store(grad_x + written + line * C_IN, summed, owned & ((y % 2 == 0) | (y == bottom)))
                 else:
-                    tl.store(grad_x + written + line * OUT_PITCH, value.to(dtype), owned)
+                    tl.store(grad_x + written + line * C_IN, value.to(dtype), owned)
 
     # Each pixel of the pair has a whole set of gradients: weight, bias, then the norm's mean, scale and shift.
     WEIGHTS: tl.constexpr = C_OUT * C_IN * TAPS * 9

@@ -96,7 +96,10 @@ def rows_kernel(
     neighbour = clamp(m + tl.where(tl.arange(0, 2 * BLOCK_N)[None, :] < BLOCK_N, -1, 1), BLOCK_W)
 
     # Unfinished sums of the two output rows below the one that is being finished.
-    sides1, sides2 = tl.zeros((BLOCK_W, 2 * BLOCK_N), tl.float32), tl.zeros((BLOCK_W, 2 * BLOCK_N), tl.float32)
+    sides1, sides2 = (
+        tl.zeros((BLOCK_W, 2 * BLOCK_N), tl.float32),
+        tl.zeros((BLOCK_W, 2 * BLOCK_N), tl.float32),
+    )
     middle1, middle2 = tl.zeros((BLOCK_W, BLOCK_N), tl.float32), tl.zeros((BLOCK_W, BLOCK_N), tl.float32)
     for y in tl.range(top - 1, tl.minimum(top + band, height) + 1, num_stages=STAGES):
         line, present = (clamp(y, height) * width).to(tl.int64) * G, (y >= 0) & (y < height)
@@ -160,7 +163,11 @@ def rows_weight_grad_kernel(
     begin = tl.program_id(1) * span
     for patch in range(begin, tl.minimum(begin + span, images * across * down)):
         strip = patch // down
-        y, column, corner = patch % down * BLOCK_H, strip % across * BLOCK_W + m, strip // across * height * width
+        y, column, corner = (
+            patch % down * BLOCK_H,
+            strip % across * BLOCK_W + m,
+            strip // across * height * width,
+        )
         shifted, pixel = column + shift, corner + tl.minimum(column, width - 1)
         g = grads + plane_offsets(corner + clamp(shifted, width), n, CHANNELS // G, grad_plane, 1, G)
         g_inside = (shifted >= 0) & (shifted < width) & (shift >= -1) & (n < CHANNELS)
@@ -171,7 +178,10 @@ def rows_weight_grad_kernel(
         level = _gradient_row(g, g_inside, y, height, width, G)
         for r in tl.static_range(BLOCK_H):
             below = _gradient_row(g, g_inside, y + r + 1, height, width, G)
-            line, inside = (clamp(y + r, height) * width).to(tl.int64) * G, (column < width) & (y + r < height)
+            line, inside = (
+                (clamp(y + r, height) * width).to(tl.int64) * G,
+                (column < width) & (y + r < height),
+            )
             row = tl.load(x0 + line, inside & (k0 // G < planes), 0.0)
             top0, level0 = dot(below, row, top0, PRECISION), dot(level, row, level0, PRECISION)
             bottom0 = dot(above, row, bottom0, PRECISION)
@@ -185,9 +195,23 @@ def rows_weight_grad_kernel(
     slot = tl.arange(0, 64)[:, None]
     n, tap = first + slot % 16, slot // 16
     parts += (tl.program_id(1).to(tl.int64) * CHANNELS + n) * LINE
-    _store_filters(parts + tap * CHANNELS + k0, top0, level0, bottom0, (tap < 3) & (n < CHANNELS) & (k0 < CHANNELS), CHANNELS)
+    _store_filters(
+        parts + tap * CHANNELS + k0,
+        top0,
+        level0,
+        bottom0,
+        (tap < 3) & (n < CHANNELS) & (k0 < CHANNELS),
+        CHANNELS,
+    )
     if K1:
-        _store_filters(parts + tap * CHANNELS + k1, top1, level1, bottom1, (tap < 3) & (n < CHANNELS) & (k1 < CHANNELS), CHANNELS)
+        _store_filters(
+            parts + tap * CHANNELS + k1,
+            top1,
+            level1,
+            bottom1,
+            (tap < 3) & (n < CHANNELS) & (k1 < CHANNELS),
+            CHANNELS,
+        )
     copy = tl.arange(0, 16)[None, :]
     tl.store(parts + 9 * CHANNELS + copy, bias, (tap == 1) & (n < CHANNELS) & (copy == 0) & (start == 0))
 

@@ -1,13 +1,16 @@
-"""The three implementations of the narrow convolution, on which the dense block and the predictor are built."""
+"""The three implementations of the narrow convolution, on which the dense block and the predictor are built.
+
+Their code is in kernels/conv3x3/launchers.py, csrc/conv3x3/bindings.py and `torch_path.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fastvp.csrc.conv3x3 import bindings
+from fastvp.csrc.conv3x3.bindings import CpuPath
 from fastvp.interfaces.conv3x3 import ConvPath, empty_channels_last
-from fastvp.ops.conv3x3 import torch_path
+from fastvp.ops.conv3x3.torch_path import TorchPath
 from fastvp.ops.core.backends import Backends, CppBackend, TorchBackend, TritonBackend
 
 
@@ -29,7 +32,7 @@ def _too_many_pixels(x: Tensor, pixels: int, *_: Any) -> str | None:
 
 CONV = Backends[ConvPath](
     TritonBackend(_candidates, _too_many_pixels),
-    CppBackend("conv3x3", bindings),
-    TorchBackend(torch_path),
-    pytorch=torch_path,
+    CppBackend("conv3x3", CpuPath()),
+    TorchBackend(TorchPath()),
+    pytorch=TorchPath(),
 )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastvp.interfaces.conv3x3 import ConvPath
+from fastvp.interfaces.conv3x3 import BlockLayout, ConvPath, empty_planes
 from fastvp.ops.conv3x3 import backends, reference
-from fastvp.ops.conv3x3.dense_passes import Passes
+from fastvp.ops.conv3x3.dense_passes import DenseBlocks
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
@@ -19,8 +19,10 @@ from fastvp.runtime.torch_private import cpu_multiplies_bfloat16
 Biases = Sequence[Tensor | None] | None
 
 
-def _slower(implementation: str, x: Tensor, pixels: int, growth: int) -> str | None:
-    wide = x.is_cpu and x.dtype == torch.bfloat16 and growth >= 32 and cpu_multiplies_bfloat16()
+def _slower(implementation: str, x: Tensor, pixels: int, growth: int, trained: bool) -> str | None:
+    # oneDNN's bfloat16 weight gradients are wrong on some small images, so training keeps those on our kernel.
+    trusted = not trained or min(x.shape[2], x.shape[3]) >= 16
+    wide = x.is_cpu and x.dtype == torch.bfloat16 and growth >= 32 and trusted and cpu_multiplies_bfloat16()
     return "oneDNN has bfloat16 instructions, and layers this wide can use them" if wide else None
 
 
@@ -30,11 +32,23 @@ DENSE = Op("dense_block", backends.CONV, _slower, least=2**10)
 def dense_block(
     x: Tensor, weights: Sequence[Tensor], biases: Biases = None, slope: float = 0.2, scale: float = 0.2
 ) -> Tensor:
-    """`x + scale * last`, where each 3x3 convolution reads x and all earlier outputs.
+    """A residual dense block: `x + scale * last`, where each 3x3 convolution reads x and all earlier outputs.
 
-    x is (B, C, H, W). Weight k is (g, C + k * g, 3, 3) and is followed by a leaky ReLU; the last returns to C.
+    Args:
+        x: (B, C, H, W).
+        weights: At least two. Weight k is (g, C + k * g, 3, 3), but the last has C outputs.
+        biases: One for each weight, (g,) or (C,). Any of them may be None.
+        slope: Of the leaky ReLU after each convolution but the last. It can't be negative.
+        scale: Of the last convolution.
+
+    Returns:
+        (B, C, H, W), channels-last except from the CPU's kernel.
+
+    Example:
+        >>> weights = [torch.randn(4, 8, 3, 3), torch.randn(8, 12, 3, 3)]
+        >>> y = fastvp.ops.dense_block(torch.randn(1, 8, 12, 12), weights)
     """
-    return _blocks(x, [weights], [biases], slope, scale, False)
+    return _blocks(x, [weights], [biases], slope, scale, outer=False)
 
 
 def rrdb(
@@ -44,8 +58,23 @@ def rrdb(
     slope: float = 0.2,
     scale: float = 0.2,
 ) -> Tensor:
-    """`x + scale * (dense blocks in a row)`, with one list of weights, and of biases, per block."""
-    return _blocks(x, weights, [None] * len(weights) if biases is None else biases, slope, scale, True)
+    """A residual-in-residual dense block: `x + scale * (dense blocks in a row)`.
+
+    Args:
+        x: (B, C, H, W).
+        weights: For each block, the weights of `dense_block`. All blocks have the same shapes.
+        biases: For each block, its biases or None.
+        slope: Of the leaky ReLUs. It can't be negative.
+        scale: Of each block's last convolution, and of the whole row.
+
+    Returns:
+        (B, C, H, W), channels-last except from the CPU's kernel.
+
+    Example:
+        >>> weights = [[torch.randn(4, 8, 3, 3), torch.randn(8, 12, 3, 3)] for _ in range(3)]
+        >>> y = fastvp.ops.rrdb(torch.randn(1, 8, 12, 12), weights)
+    """
+    return _blocks(x, weights, [None] * len(weights) if biases is None else biases, slope, scale, outer=True)
 
 
 def _check(x: Tensor, weights: Sequence[Sequence[Tensor]], biases: Sequence[Biases], slope: float) -> int:
@@ -53,24 +82,42 @@ def _check(x: Tensor, weights: Sequence[Sequence[Tensor]], biases: Sequence[Bias
     check_tensor("x", x, ("B", "C", "H", "W"))
     if len(weights) == 0 or len(weights[0]) < 2 or any(len(block) != len(weights[0]) for block in weights):
         raise ValueError("weights must hold the same number of convolutions, at least 2, for every block")
-    depth = len(weights[0])
+    depth, first = len(weights[0]), weights[0][0]
     if len(biases) != len(weights) or any(block is not None and len(block) != depth for block in biases):
         raise ValueError("biases must hold one entry for each of the weights")
     if slope < 0:
         raise ValueError(f"slope must not be negative; got {slope}")
-    check_tensor("weights[0]", weights[0][0], ("g", "C", 3, 3), x)
-    width, growth = x.shape[1], weights[0][0].shape[0]
+    check_tensor("weights[0]", first, ("g", "C", 3, 3), x)
+    check_dtype("weights[0]", first, x)
+    width, growth, usual = x.shape[1], first.shape[0], (first.dtype, first.device)
     if width == 0 or growth == 0:
         raise ValueError("x and weights must have at least one channel")
+
+    def check(name: str, k: int, given: object, shape: tuple[int, ...]) -> None:
+        if not (isinstance(given, Tensor) and given.shape == shape and (given.dtype, given.device) == usual):
+            check_tensor(f"{name}[{k}]", given, shape, x)
+            check_dtype(f"{name}[{k}]", given, x)  # type: ignore[arg-type]
+
     for block_weights, block_biases in zip(weights, biases, strict=True):
         for k, weight in enumerate(block_weights):
             outputs = growth if k < depth - 1 else width
-            check_tensor(f"weights[{k}]", weight, (outputs, width + k * growth, 3, 3), x)
-            check_dtype(f"weights[{k}]", weight, x)
-            if block_biases is not None and (bias := block_biases[k]) is not None:
-                check_tensor(f"biases[{k}]", bias, (outputs,), x)
-                check_dtype(f"biases[{k}]", bias, x)
+            check("weights", k, weight, (outputs, width + k * growth, 3, 3))
+            if block_biases is not None and block_biases[k] is not None:
+                check("biases", k, block_biases[k], (outputs,))
     return growth
+
+
+def _flatten(weights: Sequence[Sequence[Tensor]], biases: Sequence[Biases], channels_last: bool) -> Tensor:
+    """Every parameter in one copy, in the order of `BlockLayout`. Their gradients are views of its gradient."""
+    pieces, zero = [], None
+    for block_weights, block_biases in zip(weights, biases, strict=True):
+        pieces += [(w.movedim(1, 3) if channels_last else w).flatten() for w in block_weights]
+        for k, weight in enumerate(block_weights):
+            if block_biases is None or (bias := block_biases[k]) is None:
+                zero = weight.new_zeros(1) if zero is None else zero
+                bias = zero.expand(weight.shape[0])
+            pieces.append(bias)
+    return torch.cat(pieces).view(len(weights), -1)
 
 
 def _blocks(
@@ -83,98 +130,100 @@ def _blocks(
 ) -> Tensor:
     growth = _check(x, weights, biases, slope)
     x = x.to(compute_dtype(x))
-    layers = [
-        list(zip(block, [None] * len(block) if offsets is None else offsets, strict=True))
-        for block, offsets in zip(weights, biases, strict=True)
-    ]
-    implementation = DENSE.choose(x, x.numel() // x.shape[1], growth)
+    implementation = DENSE.choose(x, x.numel() // x.shape[1], growth, torch.is_grad_enabled())
     if implementation == "reference":
-        y = x
-        for block in layers:
-            convolutions = [partial(F.conv2d, weight=w, bias=b, padding=1) for w, b in block]
-            y = reference.dense_block(y, convolutions, slope, scale)
-        return x + scale * y if outer else y
+        blocks = [
+            [
+                partial(F.conv2d, weight=w, bias=None if own is None else own[k], padding=1)
+                for k, w in enumerate(block)
+            ]
+            for block, own in zip(weights, biases, strict=True)
+        ]
+        return (
+            reference.rrdb(x, blocks, slope, scale)
+            if outer
+            else reference.dense_block(x, blocks[0], slope, scale)
+        )
 
-    channels = weights[0][-1].shape[1]
-    rows = [torch.stack(same) for same in zip(*weights, strict=True)]
-    matrix = torch.cat([F.pad(row, (0, 0, 0, 0, 0, channels - row.shape[2])) for row in rows], 1)
-    bias = torch.cat([w.new_zeros(w.shape[0]) if b is None else b for block in layers for w, b in block])
-    keep = torch.is_grad_enabled() and (x.requires_grad or matrix.requires_grad or bias.requires_grad)
-    return _forward(x, matrix, bias.view(-1, channels), keep, growth, slope, scale, outer, implementation)[0]
+    channels_last = weights[0][-1].stride(1) == 1
+    parameters = _flatten(weights, biases, channels_last)
+    keep = torch.is_grad_enabled() and (x.requires_grad or parameters.requires_grad)
+    settings = growth, len(weights[0]), channels_last, slope, scale, outer
+    return _forward(x, parameters, keep, *settings, implementation)[0]
 
 
-def _flops(x: torch.Size, matrix: torch.Size, growth: int) -> int:
+def _flops(x: torch.Size, parameters: torch.Size, _: bool, growth: int, depth: int, *rest: Any) -> int:
     """Of the forward pass, and of each of the two gradients."""
-    blocks, channels, width = *matrix[:2], x[1]
-    pairs = sum(growth * read for read in range(width, channels, growth)) + width * channels
-    return 18 * blocks * pairs * x.numel() // width
+    return 2 * parameters[0] * BlockLayout(x[1], growth, depth, False).weights * x.numel() // x[1]
 
 
-@operator("dense_blocks", backends.CONV, lambda x, matrix, bias, keep, growth, *_: _flops(x, matrix, growth))
+def _backward_flops(
+    grad: torch.Size, buffers: torch.Size, parameters: torch.Size, trained: bool, *rest: Any
+) -> int:
+    return (1 + trained) * _flops(grad, parameters, trained, *rest)
+
+
+@operator("dense_blocks", backends.CONV, _flops)
 def _forward(
     x: Tensor,
-    matrix: Tensor,
-    bias: Tensor,
+    parameters: Tensor,
     keep: bool,
     growth: int,
+    depth: int,
+    channels_last: bool,
     slope: float,
     scale: float,
     outer: bool,
     path: ConvPath,
 ) -> tuple[Tensor, Tensor]:
-    """The result and, with `keep`, every block's buffer."""
-    passes = Passes(path, matrix, x, growth, slope, scale, outer)
-    out = passes.path.empty(x.shape, x)
-    buffers = passes.buffers(len(matrix), len(x) if keep else passes.group, x)
-    for images in passes.groups:
-        passes.forward(
-            x[images], bias, buffers[:, images] if keep else buffers[:, : len(x[images])], out[images]
-        )
-    return out, buffers if keep else passes.buffers(len(matrix), 0, x)
+    layout = BlockLayout(x.shape[1], growth, depth, channels_last)
+    return DenseBlocks(path, layout, parameters.contiguous(), slope, scale, outer).forward(x, keep)
 
 
 @_forward.register_fake
-def _(x: Tensor, matrix: Tensor, bias: Tensor, keep: bool, *settings: Any) -> tuple[Tensor, Tensor]:
-    shape = (bias.shape[0], x.shape[0] if keep else 0, bias.shape[1], *x.shape[2:])
-    return backends.empty_traced(x.shape, x, settings[-1]), backends.empty_traced(shape, x, settings[-1])
+def _(
+    x: Tensor, parameters: Tensor, keep: bool, growth: int, depth: int, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    layout, implementation = BlockLayout(int(x.shape[1]), int(growth), int(depth), False), rest[-1]
+    planes = layout.channels // layout.plane, layout.plane
+    shape = (parameters.shape[0], x.shape[0] if keep else 0, *planes, *x.shape[2:])
+    buffers = x.new_empty(shape) if implementation == "cpp" else empty_planes(shape, x)
+    return backends.empty_traced(x.shape, x, implementation), buffers
 
 
-@operator(
-    "dense_blocks_backward",
-    backends.CONV,
-    lambda grad, buffers, matrix, trained, growth, *_: (1 + trained) * _flops(grad, matrix, growth),
-)
+@operator("dense_blocks_backward", backends.CONV, _backward_flops)
 def _backward(
     grad: Tensor,
     buffers: Tensor,
-    matrix: Tensor,
+    parameters: Tensor,
     trained: bool,
     growth: int,
+    depth: int,
+    channels_last: bool,
     slope: float,
     scale: float,
     outer: bool,
     path: ConvPath,
-) -> tuple[Tensor, Tensor, Tensor]:
-    passes = Passes(path, matrix, grad, growth, slope, scale, outer)
-    grad_x = passes.path.empty(grad.shape, grad)
-    grad_matrix, grad_bias = (
-        grad.new_zeros(s, dtype=torch.float32) for s in (matrix.shape, matrix.shape[:2])
+) -> tuple[Tensor, Tensor]:
+    blocks = DenseBlocks(
+        path,
+        BlockLayout(grad.shape[1], growth, depth, channels_last),
+        parameters.contiguous(),
+        slope,
+        scale,
+        outer,
     )
-    turns = passes.buffers(min(len(matrix), 2), passes.group, grad)
-    for images in passes.groups:
-        targets = grad_x[images], *((grad_matrix, grad_bias) if trained else (None, None))
-        passes.backward(grad[images], buffers[:, images], turns[:, : len(grad[images])], *targets)
-    return grad_x, grad_matrix, grad_bias
+    return blocks.backward(grad, buffers, trained)
 
 
 @_backward.register_fake
-def _(grad: Tensor, buffers: Tensor, matrix: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    grad_x = backends.empty_traced(grad.shape, grad, settings[-1])
-    return grad_x, *(grad.new_empty(s, dtype=torch.float32) for s in (matrix.shape, matrix.shape[:2]))
+def _(grad: Tensor, buffers: Tensor, parameters: Tensor, trained: bool, *rest: Any) -> tuple[Tensor, Tensor]:
+    grad_parameters = grad.new_empty(parameters.shape if trained else 0, dtype=torch.float32)
+    return backends.empty_traced(grad.shape, grad, rest[-1]), grad_parameters
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.settings = inputs[4:]
+    ctx.settings = inputs[3:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], inputs[1])
@@ -182,9 +231,10 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 9
-    trained = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
-    return *_backward(grad, *ctx.saved_tensors, trained, *ctx.settings), *[None] * 6
+        return (None,) * 10
+    trained = ctx.needs_input_grad[1]
+    grad_x, grad_parameters = _backward(grad, *ctx.saved_tensors, trained, *ctx.settings)
+    return grad_x, grad_parameters if trained else None, *[None] * 8
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)

@@ -5,31 +5,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvp.interfaces.conv3x3 import ConvPath, Epilogue, Geometry, Operand, Sampling
+from fastvp.interfaces.conv3x3 import (
+    Activation,
+    ConvPath,
+    Epilogue,
+    Geometry,
+    Moments,
+    Operand,
+    Residual,
+    Sampling,
+)
 from fastvp.ops.conv3x3 import backends, reference, torch_path
 from fastvp.ops.core.checks import check_dtype, check_tensor, compute_dtype
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
 
+#: The most channels of any layer in a predictor that is a chain of `norm_conv`.
 WIDEST = 64
-
 
 NORM_CONV = Op("norm_conv", backends.CONV)
 
 
 def fuses(x: Tensor, width: int, out_frames: int) -> bool:
-    """Whether a predictor of this width, from images x to `out_frames`, should be a chain of `norm_conv`.
+    """Whether a predictor should be a chain of `norm_conv`.
 
     Wide layers are bound by arithmetic, where cuDNN and oneDNN win, and keep those with a fused norm.
+
+    Args:
+        x: Its input, (B, T, R, 1, H, W).
+        width: Its channels at full size.
+        out_frames: The frames that it predicts.
     """
-    unsafe = any(
-        torch_path.onednn_errs(x, frames, (x.shape[5] + 1) // 2) for frames in (x.shape[1], out_frames)
+    # oneDNN's 16-bit weight gradients are wrong for two frames under a padded 3x3x3 filter, and for a stride of
+    # 2 over images one pixel wide.
+    risky_shape = 2 in (x.shape[1], out_frames) or x.shape[5] <= 2
+    unsafe = (
+        x.is_cpu and x.dtype in (torch.bfloat16, torch.float16) and torch.is_grad_enabled() and risky_shape
     )
     # The CPU kernel's vectors run along the images' width, and oneDNN's along the channels.
-    narrow = 2 * width <= WIDEST and (x.device.type != "cpu" or width < 16 or x.shape[5] >= width)
-    return (narrow or (unsafe and torch.is_grad_enabled())) and NORM_CONV.peek(
-        x, x.numel(), 2 * width
-    ) != "reference"
+    narrow = 2 * width <= WIDEST and (not x.is_cpu or width < 16 or x.shape[5] >= width)
+    return (narrow or unsafe) and NORM_CONV.peek(x, x.numel(), 2 * width) != "reference"
 
 
 def norm_conv(
@@ -47,20 +62,77 @@ def norm_conv(
 ) -> tuple[Tensor, Tensor | None]:
     """`conv(upsample(leaky_relu((x - mean) * scale + shift, slope))) + residual`, and its batch moments.
 
-    x is (B, T, R, C, H, W): B x R sequences of T images. `weight` is (C', C, 3, 3), or (C', C, 3, 3, 3) over
-    time too. `norm` is (3, C): mean, scale and shift. `size` asks for nearest upsampling, to twice the size or
-    one less. With `moments`, the second result is (2, C'): the output's mean and biased variance. Both results
-    are differentiable, so a chain of these is exact batch normalisation that keeps one tensor a layer.
+    Both results are differentiable, so a chain of these is exact batch normalisation that keeps one tensor a layer.
+
+    Args:
+        x: (B, T, R, C, H, W): B x R sequences of T images.
+        weight: (C', C, 3, 3), or (C', C, 3, 3, 3) to convolve over time too. Space is padded by 1.
+        bias: (C',).
+        norm: (3, C), holding mean, scale and shift.
+        residual: Of the result's shape.
+        slope: Of the leaky ReLU. 1 leaves it out.
+        stride: 1 or 2, in space.
+        time_padding: 0, or 1 for a 3x3x3 weight.
+        size: The (H, W) of nearest upsampling: twice that of x, or one less.
+        moments: Whether to take the moments.
+
+    Returns:
+        The result (B, T', R, C', H', W'), and its mean and biased variance (2, C') or None.
+
+    Example:
+        >>> x, weight = torch.randn(1, 3, 5, 8, 6, 6), torch.randn(8, 8, 3, 3)
+        >>> y, (mean, variance) = fastvp.ops.norm_conv(x, weight, moments=True)
     """
+    y, batch, _ = _layer(
+        x, weight, bias, norm, residual, None, None, 1.0, slope, stride, time_padding, size, moments
+    )
+    return y, batch if moments else None
+
+
+def conv_batch_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    eps: float = 1e-5,
+    slope: float = 1.0,
+    stride: int = 1,
+    time_padding: int = 0,
+    size: tuple[int, int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`norm_conv`, and a BatchNorm over its result that is left for the next layer to apply.
+
+    Args:
+        gamma: The BatchNorm's weight, (C',).
+        beta: Its bias, (C',).
+        eps: What it adds to the variance. The other arguments are those of `norm_conv`.
+
+    Returns:
+        The result, its moments (2, C'), and the next layer's `norm` (3, C').
+    """
+    return _layer(x, weight, bias, norm, residual, gamma, beta, eps, slope, stride, time_padding, size, True)
+
+
+def _layer(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Tensor | None, residual: Tensor | None,
+    gamma: Tensor | None, beta: Tensor | None, eps: float,
+    slope: float, stride: int, time_padding: int, size: tuple[int, int] | None, moments: bool,
+) -> tuple[Tensor, Any, Any]:  # fmt: skip
     check_tensor("x", x, ("B", "T", "R", "C", "H", "W"))
     taps = (3, 3, 3) if isinstance(weight, Tensor) and weight.dim() == 5 else (3, 3)
     check_tensor("weight", weight, ("C'", x.shape[3], *taps), x)
     check_dtype("weight", weight, x)
     if weight.numel() == 0:
         raise ValueError(f"weight must have at least one channel each way; got {tuple(weight.shape)}")
-    if bias is not None:
-        check_tensor("bias", bias, weight.shape[:1], x)
-        check_dtype("bias", bias, x)
+    for name, vector in ("bias", bias), ("gamma", gamma), ("beta", beta):
+        if vector is not None:
+            check_tensor(name, vector, weight.shape[:1], x)
+            if name == "bias" or vector.dtype != torch.float32:
+                check_dtype(name, vector, x)
     if norm is not None:
         check_tensor("norm", norm, (3, x.shape[3]), x)
         if norm.dtype != torch.float32:
@@ -74,33 +146,35 @@ def norm_conv(
         raise ValueError(f"size must be twice {tuple(x.shape[4:])} or one less; got {size}")
     height, width = x.shape[4:] if size is None else size
     settings = (stride, time_padding, height, width, size is not None)
-    shape = _output_shape(x, weight, *settings)
+    shape = _output_shape(x.shape, weight.shape, *settings)
     if shape[1] < 1:
         raise ValueError(
             f"x has {x.shape[1]} frames, too few for this weight with time_padding={time_padding}"
         )
+    dtype = compute_dtype(x)
     if residual is not None:
         check_tensor("residual", residual, shape, x)
         check_dtype("residual", residual, x)
-        residual = residual.to(compute_dtype(x))
-    x = x.to(compute_dtype(x))
+        residual = residual.to(dtype)
+    x = x.to(dtype)
 
     pixels = x.shape[0] * x.shape[1] * x.shape[2] * height * width
     implementation = NORM_CONV.choose(x, pixels, max(weight.shape[0], weight.shape[1]))
     if implementation == "reference":
-        return reference.norm_conv(
+        y, batch = reference.norm_conv(
             x, weight, bias, norm, residual, slope, stride, time_padding, size, moments
         )
-    y, sums = _forward(x, weight, bias, norm, residual, moments, slope, *settings, implementation)
-    return y, sums if moments else None
+        return y, batch, None if batch is None else reference.batch_norm(batch, gamma, beta, eps)
+    return _forward(
+        x, weight, bias, norm, residual, gamma, beta, moments, eps, slope, *settings, implementation
+    )
 
 
 def _output_shape(
-    x: Tensor, weight: Tensor, stride: int, time_padding: int, height: int, width: int, upsample: bool
+    x: torch.Size, weight: torch.Size, stride: int, time_padding: int, height: int, width: int, upsample: bool
 ) -> tuple[int, ...]:
-    frames = x.shape[1] + (2 * time_padding - 2 if weight.dim() == 5 else 0)
-    size = (height + stride - 1) // stride, (width + stride - 1) // stride
-    return x.shape[0], frames, x.shape[2], weight.shape[0], *size
+    frames = x[1] + (2 * time_padding - 2 if len(weight) == 5 else 0)
+    return x[0], frames, x[2], weight[0], (height + stride - 1) // stride, (width + stride - 1) // stride
 
 
 def _geometry(
@@ -123,14 +197,17 @@ def _filters(weight: Tensor) -> Tensor:
     return weight if weight.dim() == 5 else weight.unsqueeze(2)
 
 
-def _forward_flops(x: Any, weight: Any, *rest: Any) -> int:
-    stride, time_padding, height, width = rest[5:9]
-    frames = x[1] + (2 * time_padding - 2 if len(weight) == 5 else 0)
-    return 2 * weight.numel() * x[0] * frames * x[2] * -(-height // stride) * -(-width // stride)
+def _floats(like: Tensor, *shapes: tuple[int, ...], fill: float | None = None) -> list[Tensor]:
+    tensors = [like.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    return tensors if fill is None else [tensor.fill_(fill) for tensor in tensors]
 
 
-def _backward_flops(grad: Any, correction: Any, y: Any, x: Any, weight: Any, *rest: Any) -> int:
-    return 2 * weight.numel() * grad.numel() // grad[3] * sum(rest[1][:2])
+def _forward_flops(x: torch.Size, weight: torch.Size, *rest: Any) -> int:
+    return 2 * weight[1:].numel() * torch.Size(_output_shape(x, weight, *rest[-6:-1])).numel()
+
+
+def _backward_flops(grad: torch.Size, x: torch.Size, weight: torch.Size, *rest: Any) -> int:
+    return 2 * weight[1:].numel() * grad.numel() * sum(rest[6][:2])
 
 
 @operator("norm_conv", backends.CONV, _forward_flops)
@@ -140,7 +217,10 @@ def _forward(
     bias: Tensor | None,
     norm: Tensor | None,
     residual: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
     moments: bool,
+    eps: float,
     slope: float,
     stride: int,
     time_padding: int,
@@ -148,42 +228,57 @@ def _forward(
     width: int,
     upsample: bool,
     path: ConvPath,
-) -> tuple[Tensor, Tensor]:
-    settings = stride, time_padding, height, width, upsample
-    y, sums = path.empty(_output_shape(x, weight, *settings), x), None
-    if y.numel():
-        source = Operand(_images(path, x), _packed(norm), slope)
-        epilogue = Epilogue(_packed(bias), residual=_images(path, residual), moments=moments)
-        sums = path.conv(
-            source, _filters(weight), y.flatten(0, 2), _geometry(x, weight, *settings), False, epilogue
-        )
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, its moments and the next layer's norm. The last two are empty without `moments`."""
+    settings, outputs = (stride, time_padding, height, width, upsample), len(weight)
+    y = path.empty(_output_shape(x.shape, weight.shape, *settings), x)
+    if not y.numel():
+        return y, *_floats(x, (2 * moments, outputs), (3 * moments, outputs), fill=torch.nan)  # type: ignore[return-value]
+    bias, added = _packed(bias), _images(path, residual)
+    epilogue: Epilogue = Activation(bias) if added is None else Residual(bias, added)
+    source = Operand(_images(path, x), _packed(norm), slope)
+    geometry = _geometry(x, weight, *settings)
+    sums = path.conv(
+        source, _filters(weight), y.flatten(0, 2), geometry, Moments(bias, added) if moments else epilogue
+    )
     if sums is None:
-        sums = x.new_full((2 * moments, len(weight)), torch.nan, dtype=torch.float32)
-    return y, sums
+        return y, *_floats(x, (0, outputs), (0, outputs))  # type: ignore[return-value]
+    return y, *path.batch_norm(sums, y.numel() // outputs, _packed(gamma), _packed(beta), eps)
 
 
 @_forward.register_fake
-def _(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    moments, _, *settings, implementation = rest[3:]
-    y = backends.empty_traced(_output_shape(x, weight, *settings), x, implementation)
-    return y, x.new_empty((2 * moments, weight.shape[0]), dtype=torch.float32)
+def _(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    moments, _, _, *settings, implementation = rest[5:]
+    y = backends.empty_traced(_output_shape(x.shape, weight.shape, *settings), x, implementation)
+    return y, *_floats(x, (2 * moments, weight.shape[0]), (3 * moments, weight.shape[0]))
 
 
-def _gradient_shapes(x: Tensor, weight: Tensor, needed: list[bool]) -> list[tuple[int, ...]]:
-    """Of x, the weight, the bias and the norm. Those that are not needed are empty."""
-    shapes = [x.shape, weight.shape, weight.shape[:1], (3, x.shape[3])]
-    return [tuple(shape) if need else (0,) * len(shape) for shape, need in zip(shapes, needed, strict=True)]
+def _gradient_shapes(
+    grad: Tensor, x: Tensor, weight: Tensor, y: Tensor | None, needed: list[bool]
+) -> tuple[tuple[int, ...], ...]:
+    """Of the results of `_backward`. Those that are not needed are empty."""
+    absent, outputs = (0,) * 6, weight.shape[0]
+    return (
+        tuple(x.shape) if needed[0] else absent,
+        tuple(grad.shape) if needed[2] and y is not None else absent,
+        (weight.numel() + outputs + 3 * x.shape[3],),
+        (0 if y is None else 2, outputs),
+    )
 
 
 @operator("norm_conv_backward", backends.CONV, _backward_flops)
 def _backward(
     grad: Tensor,
-    correction: Tensor | None,
-    y: Tensor | None,
     x: Tensor,
     weight: Tensor,
     norm: Tensor | None,
+    y: Tensor | None,
+    moments: Tensor | None,
+    gamma: Tensor | None,
+    grad_moments: Tensor | None,
+    grad_next_norm: Tensor | None,
     needed: list[bool],
+    eps: float,
     slope: float,
     stride: int,
     time_padding: int,
@@ -192,53 +287,70 @@ def _backward(
     upsample: bool,
     path: ConvPath,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shapes = _gradient_shapes(x, weight, needed)
-    grad_x = path.empty(shapes[0], x)
-    grad_weight, grad_bias, grad_norm = (x.new_zeros(shape, dtype=torch.float32) for shape in shapes[1:])
+    """The gradients of x; of the residual; of the weight, bias and norm in a row; and of gamma and beta.
+
+    `needed` asks for the first, the weight's and the residual's. `y` and `moments` are given if the moments or
+    the next norm have gradients. If not, the residual's gradient is `grad` itself.
+    """
+    shapes = _gradient_shapes(grad, x, weight, y, needed)
+    grad_x, grad_residual = path.empty(shapes[0], x), path.empty(shapes[1], x)
     if grad.numel() == 0:
-        return grad_x, grad_weight, grad_bias, grad_norm
-    geometry = _geometry(x, weight, stride, time_padding, height, width, upsample)
+        return grad_x, grad_residual, *_floats(x, *shapes[2:], fill=0)  # type: ignore[return-value]
+    total = Operand(_images(path, grad))
+    if moments is None:
+        (grad_affine,) = _floats(x, shapes[3])
+    else:
+        given = _packed(grad_moments), _packed(grad_next_norm), moments.contiguous()
+        correction, grad_affine = path.batch_norm_backward(
+            *given, grad.numel() // len(weight), _packed(gamma), eps
+        )
+        total = Operand(total.data, correction, layer_output=_images(path, y))
+        if needed[2]:
+            total = Operand(grad_residual.flatten(0, 2).copy_(torch_path.value(total)))
     source = Operand(_images(path, x), _packed(norm), slope)
-    total = Operand(_images(path, grad), _packed(correction), anchor=_images(path, y))
-    if needed[0]:
-        epilogue = Epilogue(gate=None if source.plain else source)
-        sums = path.conv(total, _filters(weight), grad_x.flatten(0, 2), geometry.transposed(), True, epilogue)
-        if norm is not None and needed[3]:
-            grad_norm = torch.stack([-norm[1] * sums[0], sums[1], sums[0]])
-    if needed[1]:
-        filters, bias = path.weight_grad(source, total, geometry, needed[2])
-        _filters(grad_weight).copy_(filters)
-        if bias is not None:
-            grad_bias.copy_(bias)
-    return grad_x, grad_weight, grad_bias, grad_norm
+    geometry = _geometry(x, weight, stride, time_padding, height, width, upsample)
+    target = grad_x.flatten(0, 2) if needed[0] else None
+    flat = path.conv_backward(source, total, _filters(weight), target, geometry, needed[1])
+    # A path may compute more than it is asked for, but all must return the same.
+    if not needed[1]:
+        flat[: -3 * x.shape[3]].zero_()
+    return grad_x, grad_residual, flat, grad_affine
 
 
 @_backward.register_fake
-def _(grad: Tensor, correction: Any, y: Any, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    needed, implementation = rest[1], rest[-1]
-    first, *others = _gradient_shapes(x, weight, needed)
-    grad_x = backends.empty_traced(first, x, implementation)
-    return grad_x, *(x.new_empty(shape, dtype=torch.float32) for shape in others)
+def _(grad: Tensor, x: Tensor, weight: Tensor, norm: Any, y: Any, *rest: Any) -> tuple[Tensor, ...]:
+    shapes = _gradient_shapes(grad, x, weight, y, rest[4])
+    return *(backends.empty_traced(shape, x, rest[-1]) for shape in shapes[:2]), *_floats(x, *shapes[2:])
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, norm, residual, moments, *ctx.settings = inputs
-    ctx.wanted = [t is not None and t.requires_grad for t in (x, weight, bias, norm, residual)]
-    ctx.save_for_backward(x, weight, norm, *(output if moments else (None, None)))
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, weight, _, norm, _, gamma, _, moments, *ctx.settings = inputs
+    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:7]]
+    ctx.set_materialize_grads(False)
+    if not moments:
+        ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(x, weight, norm, *((*output[:2], gamma) if moments else (None, None, None)))
 
 
-def _differentiate(ctx: Any, grad: Tensor, grad_moments: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, norm, y, moments = ctx.saved_tensors
-    want_x, want_weight, want_bias, want_norm, want_residual = ctx.wanted
-    correction = None
-    if y is not None:
-        shift, scale = grad_moments / (y.numel() // y.shape[3])
-        correction = torch.stack([moments[0], 2 * scale, shift])
-        if want_residual:
-            grad, correction, y = torch_path.value(Operand(grad, correction, anchor=y)), None, None
-    needed = [want_x or want_norm, want_weight or want_bias, want_bias, want_norm]
-    grads = (*_backward(grad, correction, y, x, weight, norm, needed, *ctx.settings), grad)
-    return *(g if want else None for g, want in zip(grads, ctx.wanted, strict=True)), *[None] * 8
+def _differentiate(
+    ctx: Any, grad: Tensor | None, grad_moments: Tensor | None, grad_next_norm: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    x, weight, norm, y, moments, gamma = ctx.saved_tensors
+    if y is None or (grad_moments is None and grad_next_norm is None):
+        if grad is None:
+            return (None,) * 16
+        y = moments = gamma = grad_moments = grad_next_norm = None
+    elif grad is None:
+        grad = torch.zeros_like(y)
+    want_x, want_weight, want_bias, want_norm, want_residual = ctx.wanted[:5]
+    needed = [want_x or want_norm, want_weight or want_bias, want_residual]
+    grad_x, grad_residual, flat, grad_affine = _backward(
+        grad, x, weight, norm, y, moments, gamma, grad_moments, grad_next_norm, needed, *ctx.settings
+    )
+    grad_weight, grad_bias, grad_norm = flat.split([weight.numel(), weight.shape[0], 3 * x.shape[3]])
+    grads = [grad_x, grad_weight.view(weight.shape), grad_bias, grad_norm.view(3, -1)]
+    grads += [grad, None, None] if y is None else [grad_residual, *grad_affine.unbind()]
+    return *(g if want else None for g, want in zip(grads, ctx.wanted, strict=True)), *[None] * 9
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)

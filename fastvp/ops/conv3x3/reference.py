@@ -1,4 +1,4 @@
-"""Dense blocks, with their concatenations."""
+"""The family in plain PyTorch: dense blocks with their concatenations, and the predictor's layer."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,11 +10,28 @@ Convolution = Callable[[Tensor], Tensor]
 
 
 def dense_block(x: Tensor, convolutions: Sequence[Convolution], slope: float, scale: float) -> Tensor:
+    """`fastvp.ops.dense_block`, over functions such as `nn.Conv2d` modules."""
     features, stacked = [x], x
     for convolution in convolutions[:-1]:
         features.append(F.leaky_relu(convolution(stacked), slope, inplace=True))
         stacked = torch.cat(features, 1)
     return x + scale * convolutions[-1](stacked)
+
+
+def rrdb(x: Tensor, blocks: Sequence[Sequence[Convolution]], slope: float, scale: float) -> Tensor:
+    """`fastvp.ops.rrdb`, over the convolutions of each block."""
+    y = x
+    for convolutions in blocks:
+        y = dense_block(y, convolutions, slope, scale)
+    return x + scale * y
+
+
+def batch_norm(moments: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: float) -> Tensor:
+    """A BatchNorm as a norm (3, C) of mean, scale and shift, from the batch's mean and biased variance (2, C)."""
+    mean, variance = moments.unbind()
+    scale = torch.rsqrt(variance + eps)
+    shift = torch.zeros_like(mean) if beta is None else beta.to(mean.dtype)
+    return torch.stack([mean, scale if gamma is None else scale * gamma, shift])
 
 
 def activate(x: Tensor, norm: Tensor | None, slope: float) -> Tensor:
@@ -37,6 +54,7 @@ def norm_conv(
     size: tuple[int, int] | None,
     moments: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    """`fastvp.ops.norm_conv`."""
     clips, frames, rows = x.shape[:3]
     images = activate(x, norm, slope).flatten(0, 2)
     if size is not None:
