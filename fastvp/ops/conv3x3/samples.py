@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from fastvp.ops.conv3x3 import reference
 from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 from fastvp.ops.conv3x3.norm_conv import norm_conv
+from fastvp.ops.core.miniatures import Draw
 from fastvp.ops.core.samples import Arguments, Sample
 
 
@@ -125,3 +126,52 @@ NORM_CONV = Sample(
 
 
 SAMPLES = [DENSE_BLOCK, NORM_CONV]
+
+
+def _small_parameters(draw: Draw, parameters: Tensor, width: int, growth: int, depth: int) -> Tensor:
+    return draw(parameters, scale=(9 * (width + growth * (depth - 1))) ** -0.5)
+
+
+#: The scale of a miniature dense block. At the usual 0.2, twice over, a wrong layer would hide in the rounding.
+_LOUD = 0.75
+
+
+def _dense_blocks(draw: Draw, x: Tensor, parameters: Tensor, keep: bool, *settings: Any) -> tuple[Any, ...]:
+    small = _small_parameters(draw, parameters, x.shape[1], *settings[:2])
+    return draw(x, "b.ss"), small, True, *settings[:4], _LOUD, settings[5]
+
+
+def _dense_blocks_backward(
+    draw: Draw, grad: Tensor, buffers: Tensor, parameters: Tensor, trained: bool, *settings: Any
+) -> tuple[Any, ...]:
+    small = _small_parameters(draw, parameters, grad.shape[1], *settings[:2])
+    return draw(grad, "b.ss"), draw(buffers, ".b..ss"), small, trained, *settings[:4], _LOUD, settings[5]
+
+
+def _small_layer(draw: Draw, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return draw(x, "b.s"), draw(weight, scale=weight.shape[1:].numel() ** -0.5)
+
+
+def _norm_conv(draw: Draw, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    bias, norm, residual, gamma, beta, *settings = rest
+    others = draw(bias), draw(norm), draw(residual, "b.s"), draw(gamma), draw(beta)
+    return *_small_layer(draw, x, weight), *others, *settings
+
+
+def _norm_conv_backward(draw: Draw, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    norm, y, moments, gamma, grad_moments, grad_next_norm, *settings = rest
+    grad = draw(grad, "b.s")
+    # The moments' gradients are shared among the pixels. This size makes a pixel's share as large as its own.
+    shared = [
+        draw(each, scale=max(1, grad.numel() // grad.shape[3]) / 4) for each in (grad_moments, grad_next_norm)
+    ]
+    saved = draw(norm), draw(y, "b.s"), draw(moments, positive=True), draw(gamma)
+    return grad, *_small_layer(draw, x, weight), *saved, *shared, *settings
+
+
+MINIATURES = {
+    "dense_blocks": _dense_blocks,
+    "dense_blocks_backward": _dense_blocks_backward,
+    "norm_conv": _norm_conv,
+    "norm_conv_backward": _norm_conv_backward,
+}
