@@ -257,7 +257,7 @@ def test_bad_calls_are_named():
 
 @pytest.mark.parametrize("grad", [True, False], ids=["training", "inference"])
 def test_dense_blocks_take_images_in_groups(grad, monkeypatch):
-    monkeypatch.setattr("fastvp.ops.conv3x3.dense_passes.CPU_GROUP", 2 * 10 * 7 * 9)
+    monkeypatch.setattr("fastvp.csrc.conv3x3.bindings.CACHED_VALUES", 2 * 10 * 7 * 9)
     block, x = fastvp.nn.RRDB(4), torch.randn(5, 4, 7, 9, requires_grad=True)
     results = []
     for name in ("native", "reference"):
