@@ -15,7 +15,7 @@ from fastvp.data.containers.array import Array, reading
 from fastvp.data.options import DataOptions
 from fastvp.data.ordering import Series, stretches
 from fastvp.data.source import Frames, Part, Unreadable, Video, some, split_named
-from fastvp.data.values import Convert, Range, convert, convert_picture
+from fastvp.data.values import Convert, Range, convert, convert_picture, depth_of
 
 _BLOCK = 1 << 21  # values read at a time
 _SLACK = 0.01  # of a range, for the overshoot of resampling
@@ -134,7 +134,15 @@ def array_video(name: str, array: Array, axes: str, convert: Convert, like: Part
         for n in range(clips)
         for part in unbroken
     ]
-    return Video(name, [array.file], read, clips * length, parts, precut=clips > 1)
+    return Video(
+        name,
+        [array.file],
+        read,
+        clips * length,
+        parts,
+        precut=clips > 1,
+        depth=partial(depth_of, array.dtype),
+    )
 
 
 def series_video(name: str, series: Series[tuple[Oriented, Convert]]) -> Video:
@@ -150,8 +158,9 @@ def series_video(name: str, series: Series[tuple[Oriented, Convert]]) -> Video:
             else:
                 yield to_range(block)[0]
 
+    (first, _), _ = frames[0]
     files = list(dict.fromkeys(array.file for (array, _), _ in frames))
-    return Video(name, files, read, len(frames), series.parts())
+    return Video(name, files, read, len(frames), series.parts(), depth=partial(depth_of, first.dtype))
 
 
 def converters(arrays: Sequence[Oriented], options: DataOptions) -> list[Convert]:

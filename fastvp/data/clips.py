@@ -91,7 +91,7 @@ class Clips(torch.utils.data.Dataset[Tensor], ABC):
         for index in numbers:
             if not 0 <= index < self._count:
                 raise IndexError(f"clip {index} is not among these {self._count}")
-        size, *others = sorted(set(map(self.size, numbers))) or self.sizes[:1]
+        size, *others = sorted(set(map(self.size, numbers))) if numbers and self.sizes[1:] else self.sizes[:1]
         if others:
             listed = ", ".join(f"{height}x{width}" for height, width in (size, *others))
             raise ValueError(f"clips of different sizes ({listed}) can't share a batch; set --crop or --size")
@@ -149,7 +149,7 @@ class StoredClips(Clips):
     def __init__(
         self, store: Store, spans: np.ndarray, length: int, stride: int, scale: Scale | None
     ) -> None:
-        videos = np.unique(store.video_of(spans[:, 0])).tolist()
+        videos = np.flatnonzero(np.diff(np.sort(spans[:, 0]).searchsorted(store.origins))).tolist()
         sizes = sorted({store.sizes[video] for video in videos}) or [store.size]
         super().__init__(len(spans), length, store.channels, sizes, store.dtype, store.masked)
         self._store = store
@@ -160,10 +160,12 @@ class StoredClips(Clips):
     def size(self, index: int) -> Size:
         if len(self.sizes) == 1:
             return self.sizes[0]
-        return self._store.sizes[self._store.video_of(self._spans[index, 0])]
+        return self._store.sizes[self._store.video_of(self._spans.item(index, 0))]
 
     def _read(self, clip: np.ndarray, index: int, epoch: int) -> None:
-        self._read_window(clip, index, epoch, Window())
+        first = self._spans.item(index, 0)
+        clip[...] = self._store.frames(first, (self._length - 1) * self._stride + 1)[:: self._stride]
+        self._standardise(clip)
 
     def _read_window(self, clip: np.ndarray, index: int, epoch: int, window: Window) -> None:
         first, end = self._spans[index].tolist()
@@ -171,6 +173,9 @@ class StoredClips(Clips):
         if first + (self._length - 1) * stride >= end:
             stride = self._stride
         window.copy(self._store.frames(first, (self._length - 1) * stride + 1)[::stride], clip)
+        self._standardise(clip)
+
+    def _standardise(self, clip: np.ndarray) -> None:
         if self._scale:
             clip -= self._scale.mean
             clip /= self._scale.std

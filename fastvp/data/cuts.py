@@ -32,7 +32,7 @@ def find_cuts(store: Store) -> np.ndarray:
 
 def _changes(store: Store, video: int) -> np.ndarray:
     """How much each frame differs from the one before, relative to their contrast; NaN for the first."""
-    start, stop = store.origins[video : video + 2].tolist()
+    start, stop = store.origins[video : video + 2]
     down, across = (max(1, side // _SAMPLES) for side in store.sizes[video])
     changes = np.full(stop - start, np.nan, np.float32)
     for first in range(start, stop - 1, _BLOCK):

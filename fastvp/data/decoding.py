@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import struct
 import zlib
 from collections import Counter
 from contextlib import suppress
@@ -24,6 +25,7 @@ Sizing = Size | Literal["native"] | None  # one size for all, each video's own, 
 
 # Facts about each frame as it was before resizing. A blank frame has checksum 0; only fields have moments.
 FACTS = np.dtype([("checksum", "<u8"), ("mean", "<f8"), ("variance", "<f8"), ("damaged", "?")])
+_RECORD = struct.Struct("<Qdd?")  # one of them
 
 
 def _sizes(source: Source, wanted: Sizing) -> tuple[Size, list[Size]]:
@@ -33,7 +35,7 @@ def _sizes(source: Source, wanted: Sizing) -> tuple[Size, list[Size]]:
     own = {}
     for number, video in enumerate(source.videos):
         with suppress(Unreadable):
-            own[number] = video.first_frame().shape[1:]
+            own[number] = video.first_size()
     commonest = Counter(own.values()).most_common(1)[0][0] if own else (1, 1)
     return commonest, [
         own.get(n, commonest) if wanted == "native" else commonest for n in range(len(source.videos))
@@ -138,7 +140,7 @@ def _write_video(
             continue
         if isinstance(frame, Unreadable):
             frames.write(np.zeros(shape, dtype).data)
-            facts.write(np.array((0, 0, 0, True), FACTS).tobytes())
+            facts.write(_RECORD.pack(0, 0, 0, True))
             problem = problem if lost else frame
             lost += 1
         else:
@@ -163,21 +165,23 @@ def _write_video(
 
 
 def _facts(frame: np.ndarray, is_field: bool) -> tuple[bytes, bool, float]:
-    """A frame's record, whether it has masked cells, and its largest value with 1 for white."""
-    pixels = frame.transpose(1, 2, 0)  # the order in which pictures already lie
-    known, least = frame, pixels.min()
-    if masked := math.isnan(least):
-        known = frame[~np.isnan(frame)]
-        least = known.min()
-    data = np.ascontiguousarray(pixels).data
-    most = float(known.max())
-    checksum = 0 if least == most else zlib.crc32(data) << 32 | zlib.adler32(data)
-    moments = (known.mean(dtype=np.float64), known.var(dtype=np.float64)) if is_field else (0, 0)
-    return (
-        np.array((checksum, *moments, False), FACTS).tobytes(),
-        masked,
-        most / 255 if frame.dtype == np.uint8 else most,
-    )
+    """A frame's record, whether it has masked cells, and its largest value (1 for any frame of bytes)."""
+    pixels = np.ascontiguousarray(frame.transpose(1, 2, 0))  # the order in which pictures already lie
+    data, known, masked, peak = pixels.data, frame, False, 1.0
+    if frame.dtype == np.uint8:
+        middle = pixels[len(pixels) // 2].tobytes()  # nearly always enough to show that it is not blank
+        blank = middle.count(middle[:1]) == len(middle) and pixels.min() == pixels.max()
+    else:
+        if masked := math.isnan(peak := float(pixels.max())):
+            known = frame[~np.isnan(frame)]
+            peak = float(known.max())
+        blank = known.item(0) == peak and known.min() == peak
+    checksum = 0 if blank else zlib.crc32(data) << 32 | zlib.adler32(data)
+    moments = (0.0, 0.0)
+    if is_field:
+        mean = known.mean(dtype=np.float64)
+        moments = mean, np.square(np.subtract(known, mean, dtype=np.float64)).mean()
+    return _RECORD.pack(checksum, *moments, False), masked, peak
 
 
 def _sync(file: BinaryIO) -> None:

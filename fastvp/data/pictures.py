@@ -14,7 +14,7 @@ from fastvp.data.filetypes import PICTURES, TIFFS
 from fastvp.data.options import DataOptions
 from fastvp.data.ordering import Series, in_order
 from fastvp.data.source import Frames, Unreadable, Video
-from fastvp.data.values import convert_picture
+from fastvp.data.values import convert_picture, depth_of
 from fastvp.data.videos import decode
 
 _THREADS = min(8, os.cpu_count() or 1)
@@ -37,7 +37,11 @@ def picture_video(name: str, series: Series[Path], options: DataOptions, step: f
             for i in range(start, len(files), _THREADS):
                 yield from pool.map(_read_picture, files[i : i + _THREADS], repeat(options))
 
-    return Video(name, files, read, len(files), series.parts(step))
+    def depth() -> int:
+        readable = (stored for stored in map(_stored, files) if not isinstance(stored, Unreadable))
+        return next((depth_of(values.dtype) for values, _ in readable), 8)
+
+    return Video(name, files, read, len(files), series.parts(step), depth=depth)
 
 
 def holds_several(file: Path) -> bool:
@@ -79,19 +83,23 @@ def _is_animated(image: Any) -> bool:
 
 
 def _read_picture(file: Path, options: DataOptions) -> np.ndarray | Unreadable:
+    stored = _stored(file)
+    return stored if isinstance(stored, Unreadable) else convert_picture(*stored, options, file)
+
+
+def _stored(file: Path) -> tuple[np.ndarray, float] | Unreadable:
+    """The stored values (C, H, W), upright, and the value of white."""
     from PIL import Image
 
     try:
-        stored = (tiff.read_picture(file) if file.suffix.lower() in TIFFS else None) or _with_pillow(file)
+        return (tiff.read_picture(file) if file.suffix.lower() in TIFFS else None) or _with_pillow(file)
     except Unreadable as error:
         return error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         return Unreadable(f"{file.name} can't be decoded ({error})")
-    return convert_picture(*stored, options, file)
 
 
 def _with_pillow(file: Path) -> tuple[np.ndarray, float]:
-    """The stored values (C, H, W), upright, and the value of white."""
     from PIL import Image, ImageOps
 
     with Image.open(file, formats=_FORMATS) as image:
@@ -109,7 +117,7 @@ def _with_pillow(file: Path) -> tuple[np.ndarray, float]:
             pixels = np.atleast_3d(np.asarray(image if plain else image.convert("RGBA")))[..., :3]
             pixels = pixels.transpose(2, 0, 1)
     if white and white < 65535:  # both decoders stretch a PPM's values to 16 bits
-        return np.rint(pixels * (white / 65535)), white
+        return np.rint(pixels * (white / 65535)).astype(np.uint16), white
     return pixels, 255 if pixels.dtype == np.uint8 else 1 if pixels.dtype.kind == "f" else 65535
 
 

@@ -73,18 +73,14 @@ class VideoReader:
         return self._playback.pixel_aspect
 
     @cached_property
-    def _first(self) -> np.ndarray:
-        return self._video.first_frame()
-
-    @property
     def depth(self) -> int:
-        """The bits that a value needs: 8 for uint8 frames, 16 for deeper pictures and 32 for a field."""
-        return 32 if self.is_field else 8 if self._as_bytes or self._first.dtype == np.uint8 else 16
+        """How the source stores a value: 8 bits; 16 for deeper whole numbers; or 32 for floats and fields."""
+        return 32 if self.is_field else 8 if self._as_bytes else self._video.depth()
 
-    @property
+    @cached_property
     def source_size(self) -> Size:
         """The (H, W) of the source's first frame."""
-        return self._first.shape[1], self._first.shape[2]
+        return self._video.first_size()
 
     @property
     def size(self) -> Size:
@@ -117,12 +113,13 @@ class VideoReader:
                 frames.append(self._pixels(item))
         return self._stacked(frames)
 
-    def last(self, count: int, at_least: int | None = None) -> Tensor:
+    def last(self, count: int, at_least: int | None = None, *, fill: float = 0.0) -> Tensor:
         """The last frames (T, C, H, W), or all of a shorter video. They never cross a gap.
 
         Args:
             count: how many.
             at_least: how few will do if a gap leaves less than `count`. Fewer are a ValueError that names it.
+            fill: the value of masked cells. 0 is a field's mean; NaN shows where they are.
         """
         if count < 1:
             raise ValueError(f"last must be positive, got {count}")
@@ -141,14 +138,14 @@ class VideoReader:
             raise ValueError(
                 f"{self.name} ends in {len(frames)} consecutive frames, of {needed} needed: {obstacle}"
             )
-        return self._stacked([self._pixels(frame) for frame in frames])
+        return self._stacked([self._pixels(frame) for frame in frames], fill)
 
-    def _stacked(self, frames: list[Tensor]) -> Tensor:
+    def _stacked(self, frames: list[Tensor], fill: float = 0.0) -> Tensor:
         if not frames:
             raise ValueError(f"{self.name} has no frames")
         if len({frame.dtype for frame in frames}) > 1:
             frames = [to_float(frame) for frame in frames]
-        return torch.stack(frames).nan_to_num_()
+        return torch.stack(frames).nan_to_num_(fill)
 
     def _items(self, start: int) -> Iterator[tuple[int, np.ndarray | Unreadable | Gap]]:
         """Each frame from `start` on with its index, and a `Gap` wherever training would end a clip."""

@@ -1,5 +1,6 @@
 """What a layout finds at a path, before anything is decoded."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastvp.data.frames import Size
 from fastvp.data.options import DataOptions
 
 SPLITS = ("train", "val", "test")
@@ -66,17 +68,18 @@ class Video:
     stratum: str = ""  # each stratum, such as an action, gives its share to each split
     estimate: Callable[[], int] | None = None  # of the length, where that is None
     playback: Callable[[], Playback] = Playback
+    depth: Callable[[], int] = lambda: 8  # 8, 16 for deeper whole numbers, or 32 for floats
 
     def frame_name(self, index: int) -> str:
         """A frame's file, if each has its own, or else its number."""
         return self.files[index].name if len(self.files) == self.length else f"frame {index:,}"
 
-    def first_frame(self) -> np.ndarray:
-        """The first frame that can be read."""
+    def first_size(self) -> Size:
+        """The size of the first frame that can be read."""
         problem = Unreadable(f"{self.name} has no frames")
         for frame in self.read(0):
             if isinstance(frame, np.ndarray):
-                return frame
+                return frame.shape[1], frame.shape[2]
             problem = frame if isinstance(frame, Unreadable) else problem
         raise problem
 
@@ -105,7 +108,8 @@ class Request:
     options: DataOptions
 
     def name(self, path: Path) -> str:
-        return path.name if path == self.path else path.relative_to(self.path).as_posix()
+        """A file's or folder's path from the data's own. `relative_to` would be most of a large folder's opening."""
+        return str(path)[len(str(self.path)) :].lstrip(os.sep).replace(os.sep, "/") or path.name
 
 
 def natural(name: object) -> list[str | int]:

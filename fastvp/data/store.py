@@ -9,6 +9,7 @@ import platform
 import shutil
 import stat
 import weakref
+from bisect import bisect_right
 from contextlib import suppress
 from itertools import accumulate
 from operator import mul
@@ -44,7 +45,7 @@ class Store:
         self.hdr: list[str] = index["hdr"]  # for each video, as in `Playback`
         self.skipped: list[str] = index["skipped"]
         self.digest: str = index["digest"]
-        self.origins = np.cumsum([0, *self.lengths])  # the first frame of each video, and then the total
+        self.origins = [0, *accumulate(self.lengths)]  # the first frame of each video, and then the total
         self._frame_bytes = [self.channels * math.prod(size) * self.dtype.itemsize for size in self.sizes]
         self._offsets = [0, *accumulate(map(mul, self.lengths, self._frame_bytes))]
         self._file = os.open(folder / "frames", os.O_RDONLY)  # held, so that a run outlives its removal
@@ -60,15 +61,15 @@ class Store:
         """A record of `FACTS` for each frame."""
         return np.fromfile(self.folder / "facts", FACTS)
 
-    def video_of(self, frames: Any) -> Any:
-        """The number of the video that holds a frame, or each of an array of frames."""
-        return self.origins.searchsorted(frames, "right") - 1
+    def video_of(self, frame: int) -> int:
+        """The number of the video that holds a frame."""
+        return bisect_right(self.origins, frame) - 1
 
     def frames(self, first: int, count: int) -> np.ndarray:
         """Frames (count, C, H, W) of one video, mapped while the array lives, so no page stays resident."""
         video = self.video_of(first)
         frame_bytes = self._frame_bytes[video]
-        offset = self._offsets[video] + (first - int(self.origins[video])) * frame_bytes
+        offset = self._offsets[video] + (first - self.origins[video]) * frame_bytes
         lead = offset % mmap.ALLOCATIONGRANULARITY
         pages = mmap.mmap(
             self._file, lead + count * frame_bytes, access=mmap.ACCESS_READ, offset=offset - lead
@@ -79,7 +80,7 @@ class Store:
 def open_store(request: Request, source: Source, size: Sizing) -> Store:
     """A source's store, decoded now if it is missing or stale. Processes that ask at once decode once."""
     options = request.options
-    settings = [request.channels, size, source.is_field]
+    settings: list[object] = [request.channels, size, source.is_field]
     settings += [options.value_range, options.axes, options.array_key, options.mask_missing]
     videos = [
         (video.name, video.length, _digest([*map(request.name, video.files)])) for video in source.videos

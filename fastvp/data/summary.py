@@ -38,7 +38,7 @@ def breaks_line(what: str, frames: np.ndarray, store: Store, videos: Sequence[Vi
     """A line that says where the store's `frames`, which each follow a gap or a cut, lie; or none."""
     places = [
         f"{videos[video].name} frame {frame - store.origins[video]:,}"
-        for frame, video in zip(frames.tolist(), store.video_of(frames), strict=True)
+        for frame, video in ((frame, store.video_of(frame)) for frame in frames.tolist())
     ]
     return [f"no clip crosses {_count(len(places), what)}, before {some(places, 3)}"] if places else []
 

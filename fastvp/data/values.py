@@ -1,14 +1,18 @@
 """From stored values to those of frames: their range, and the cells that are missing."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
 
 from fastvp.data.options import DataOptions
-from fastvp.data.source import Frames, Gap, Unreadable, Video
+from fastvp.data.source import Frames, Gap, Part, Unreadable, Video
+
+_ADVICE = " in cells that other frames have; --mask-missing keeps such frames"
 
 Range = tuple[float, float]
 Convert = Callable[[np.ndarray], np.ndarray]
@@ -33,7 +37,7 @@ def convert_picture(values: np.ndarray, white: float, options: DataOptions, name
     """`convert` for a format that says which value is white."""
 
     def usual() -> Range:
-        if values.dtype.kind != "u" or np.iinfo(values.dtype).max > white:
+        if values.dtype.kind != "u" or 256**values.itemsize - 1 > white:
             low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
             if low < 0 or high > white:
                 raise ValueError(
@@ -44,10 +48,15 @@ def convert_picture(values: np.ndarray, white: float, options: DataOptions, name
     return convert(values, options, usual)
 
 
+def depth_of(dtype: np.dtype) -> int:
+    """`Video.depth` of values that are stored so."""
+    return 32 if dtype.kind == "f" else 8 if dtype.itemsize == 1 else 16
+
+
 def with_mask(video: Video, options: DataOptions) -> Video:
     """The video, in which a frame is damaged if it lacks cells other than those that every frame lacks."""
 
-    @cache
+    @lru_cache(maxsize=4)
     def always_missing(start: int, stop: int | None, shape: tuple[int, ...]) -> np.ndarray:
         mask = np.ones(shape, bool)
         for frame in islice((f for f in video.read(start) if not isinstance(f, Gap)), stop and stop - start):
@@ -60,25 +69,21 @@ def with_mask(video: Video, options: DataOptions) -> Video:
     def is_usable(missing: np.ndarray, index: int) -> bool:
         if missing.all() or options.mask_missing:
             return not missing.all()
-        clips = (
-            part for part in video.parts if video.precut and part.start <= index < (part.stop or index + 1)
-        )
-        start, stop = next(((clip.start, clip.stop) for clip in clips), (0, None))
-        return np.array_equal(missing, always_missing(start, stop, missing.shape))
+        clip = Part()
+        if video.precut:
+            clip = video.parts[bisect_right(video.parts, index, key=lambda part: part.start) - 1]
+        return np.array_equal(missing, always_missing(clip.start, clip.stop, missing.shape))
 
     def read(start: int) -> Frames:
         index = start
         for frame in video.read(start):
-            has_nan = isinstance(frame, np.ndarray) and frame.dtype != np.uint8 and np.isnan(frame.min())
-            if has_nan and not is_usable(missing := np.isnan(frame), index):
-                advice = (
-                    ""
-                    if missing.all()
-                    else " in cells that other frames have; --mask-missing keeps such frames"
-                )
-                yield Unreadable(f"{video.name} holds NaN, infinite or missing values{advice}")
-            else:
-                yield frame
+            if isinstance(frame, np.ndarray) and frame.itemsize > 1 and math.isnan(frame.min()):
+                missing = np.isnan(frame)
+                if not is_usable(missing, index):
+                    frame = Unreadable(
+                        f"{video.name} holds NaN, infinite or missing values{'' if missing.all() else _ADVICE}"
+                    )
+            yield frame
             index += not isinstance(frame, Gap)
 
     return replace(video, read=read)

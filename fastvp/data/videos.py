@@ -14,7 +14,7 @@ import numpy as np
 
 from fastvp.data.options import DataOptions
 from fastvp.data.source import Frames, Gap, Playback, Unreadable, Video
-from fastvp.data.values import convert_picture
+from fastvp.data.values import convert_picture, depth_of
 
 _HDR = {16: "PQ", 18: "HLG"}  # by FFmpeg's number for the transfer function
 _GAP = 1.75  # times the usual step: above the 1.5 of film shown at 60 Hz, and below one dropped frame
@@ -31,8 +31,13 @@ def video_file(name: str, file: Path, options: DataOptions) -> Video:
                 yield convert_picture(*item, options, file) if isinstance(item, tuple) else item
             index += not isinstance(item, Gap)
 
+    def depth() -> int:
+        return next((depth_of(item[0].dtype) for item in decode(file) if isinstance(item, tuple)), 8)
+
     survey = cache(partial(_survey, file))
-    return Video(name, [file], read, None, estimate=lambda: survey()[0], playback=lambda: survey()[1])
+    return Video(
+        name, [file], read, None, estimate=lambda: survey()[0], playback=lambda: survey()[1], depth=depth
+    )
 
 
 @contextmanager
@@ -141,7 +146,8 @@ def decode(file: Path) -> Iterator[tuple[np.ndarray, int] | Unreadable | Gap]:
                 if (rotation := frame.rotation) not in orientations:
                     orientations[rotation] = _orientation(frame)
                 transposed, flipped = orientations[rotation]
-                yield np.flip(pixels.transpose((2, 1, 0) if transposed else (2, 0, 1)), flipped), white
+                pixels = pixels.transpose((2, 1, 0) if transposed else (2, 0, 1))
+                yield np.flip(pixels, flipped) if flipped else pixels, white
 
 
 def _pixels(frame: Any, reformatter: Any) -> tuple[np.ndarray, int]:

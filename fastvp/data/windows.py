@@ -11,17 +11,14 @@ from fastvp.data.frames import Size
 
 @dataclass(frozen=True)
 class Window:
-    """A part of a clip; by default, all of it."""
+    """A part of a clip."""
 
-    corners: Sequence[tuple[int, int]] = ()  # the top and left in each frame
-    stride: int = 1  # between frames, where the footage is long enough
-    flipped: tuple[int, ...] = ()  # axes of (T, C, H, W)
+    corners: Sequence[tuple[int, int]]  # the top and left in each frame
+    stride: int  # between frames, where the footage is long enough
+    flipped: tuple[int, ...]  # axes of (T, C, H, W)
 
     def copy(self, frames: np.ndarray, out: np.ndarray) -> None:
         """Copy this part of `frames` into `out`, touching no other pixels."""
-        if not self.corners:
-            out[...] = frames
-            return
         height, width = out.shape[-2:]
         for frame, target, (top, left) in zip(frames, np.flip(out, self.flipped), self.corners, strict=True):
             target[...] = frame[:, top : top + height, left : left + width]

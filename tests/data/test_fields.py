@@ -80,6 +80,8 @@ def test_a_fixed_mask_is_filled_and_left_out_of_the_statistics(tmp_path):
     assert np.nanmin(small) > 270
     first = next(iter(open_video(file, channels=1, options=data.options)))
     assert np.array_equal(first.mask[0], values.mask[0])
+    last = open_video(file, channels=1, options=data.options).last(2, fill=math.nan)
+    assert np.array_equal(last[:, 0].isnan(), values.mask[-2:])
     assert first.pixels.equal(data.train[0][0])
 
 

@@ -106,6 +106,7 @@ def test_deep_pictures_keep_every_level(tmp_path, suffix, write, colour):
     found = frames_of(tmp_path, 3, value_range="0,1023")[0].transpose(1, 2, 0)
     assert error(found * 1023, np.atleast_3d(values)) < 1e-3
     data = load(tmp_path, split="test")
+    assert open_video(tmp_path, channels=3).depth == 16
     assert len(np.unique(every(data.test))) == 1024
     assert ("--value-range" in data.describe()) == (suffix != "ppm")
 

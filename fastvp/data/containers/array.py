@@ -40,7 +40,7 @@ class Array:
 
 def reopening(fetch: Callable[..., np.ndarray], *arguments: Any) -> Opener:
     """An opener for a `fetch(*arguments, index)` that opens the file by itself."""
-    return partial(nullcontext, partial(fetch, *arguments))
+    return lambda: nullcontext(partial(fetch, *arguments))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,7 @@ def described(array: Array, dimensions: Sequence[str], coordinates: Sequence[Coo
     )
 
 
+@cache
 def _named(name: str) -> str:
     return next((label for label, words in _NAMES.items() if re.fullmatch(words, name.lower())), "?")
 

@@ -76,7 +76,7 @@ def read_picture(file: Path) -> tuple[np.ndarray, float] | None:
         if _has_alpha(page) or page.photometric == _RGB:
             values = values[: 3 if len(values) > 2 else 1]
         transposed, flipped = _ORIENTATIONS.get(page.tags.valueof("Orientation"), (0, []))
-        return np.flip(values.swapaxes(1, 2) if transposed else values, flipped), _white(page)
+        return np.flip(values.swapaxes(1, 2) if transposed else values, tuple(flipped)), _white(page)
 
 
 def arrays(file: Path) -> list[Array]:
@@ -135,7 +135,9 @@ def _pages(
             chosen = [pages[i] for i in np.ravel(wanted).tolist()]
             if any(one is None for one in chosen):
                 raise ValueError("some of its pages are missing")
-            values = np.stack([one.asarray() for one in chosen]).reshape(*np.shape(wanted), *shape[leading:])
+            values: Any = np.stack([one.asarray() for one in chosen]).reshape(
+                *np.shape(wanted), *shape[leading:]
+            )
             return values[..., *index[leading:]]
 
         def fetch(index: tuple[slice, ...]) -> np.ndarray:

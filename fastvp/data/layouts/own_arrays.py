@@ -97,7 +97,8 @@ def _video(request: Request, oriented: Oriented, convert: Convert) -> Video:
 
 def _series(request: Request, frames: list[_Frame]) -> Iterator[tuple[str, Series[_Frame]]]:
     """The sequences, by name, that single frames form within a file, or else within a folder."""
-    by_file, by_place = defaultdict(list), defaultdict(list)
+    by_file = defaultdict(list)
+    by_place: dict[Path, list[tuple[str, _Frame]]] = defaultdict(list)
     for frame in frames:
         by_file[frame[0][0].file].append(frame)
     for file, inside in by_file.items():

@@ -7,7 +7,7 @@ from fastvp.data.arrays import array_video, unit_range
 from fastvp.data.containers import open_arrays
 from fastvp.data.containers.array import Array
 from fastvp.data.source import SPLITS, Frames, Part, Request, Source, Unreadable, Video
-from fastvp.data.values import Convert
+from fastvp.data.values import Convert, depth_of
 
 _AXES = "NTCHW"
 _TAXIBJ = (4, 2, 32, 32)  # frames, inflow and outflow, and the grid over Beijing
@@ -59,4 +59,12 @@ def _joined(split: str, inputs: Array, targets: Array, convert: Convert) -> Vide
         return islice(frames(start // length), start % length, None)
 
     parts = [Part(n * length, (n + 1) * length, split, stride=None) for n in range(clips)]
-    return Video(f"{inputs.file.name}[{split}]", [inputs.file], read, clips * length, parts, precut=True)
+    return Video(
+        f"{inputs.file.name}[{split}]",
+        [inputs.file],
+        read,
+        clips * length,
+        parts,
+        precut=True,
+        depth=lambda: depth_of(inputs.dtype),
+    )

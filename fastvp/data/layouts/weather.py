@@ -89,4 +89,8 @@ def _joined(years: dict[int, Oriented], split: str | None, options: DataOptions)
     parts = stretches(np.concatenate(times).tolist(), timed=True) if dated else [Part(0, length)]
     name = "-".join(map(str, sorted({min(years), max(years)})))
     files = [array.file for array, _ in years.values()]
-    return [Video(name, files, read, length, [replace(part, split=split) for part in parts])]
+    return [
+        Video(
+            name, files, read, length, [replace(part, split=split) for part in parts], depth=videos[0].depth
+        )
+    ]
