@@ -33,5 +33,9 @@ def test_a_docstring_becomes_markdown():
     Example:
         >>> 2 * 3
     """
-    expected = "Adds a \\* b \\< `c * d`.\n\n**Args:**\n\n- `a`: One line.\n- `*rest`: More.\n\n```pycon\n>>> 2 * 3\n```"
-    assert api_page.markdown(docstring) == expected
+    assert api_page.markdown(docstring).split("\n\n") == [
+        r"Adds a \* b \< `c * d`.",
+        "**Args:**",
+        "- `a`: One line.\n- `*rest`: More.",
+        "```pycon\n>>> 2 * 3\n```",
+    ]

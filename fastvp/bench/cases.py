@@ -36,6 +36,7 @@ def _small(dense: Layout) -> list[Case]:
         Case("motion_matrices", w.motion_matrices, dict(shape=(1, 4, 32, 32, 32))),
         Case("compose", w.compose, dict(shape=(1, 4, 480, 16, 32))),
         Case("stream_compose", w.stream_compose, dict(shape=(1, 4, 480, 24, 32)), "forward"),
+        Case("warp", w.warp, dict(shape=(2, 3, 256, 256)), extras=dict(fused=True)),
         Case("resize_matrices", w.resize_matrices, dict(batch=3, frames=1, grid=(32, 32))),
         Case("dense_block", w.dense_block, dict(shape=(2, 32, 128, 128)), layout=dense),
         Case("norm_conv", w.norm_conv, dict(shape=(1, 3, 256, 8, 32, 32), outputs=8), layout=dense),
@@ -68,7 +69,7 @@ def _layers(gpu: bool, dense: Layout) -> list[Case]:
         Case(
             "motion_matrices/window",
             w.motion_matrices,
-            dict(shape=(clips, 4, 32, 64, 64), radius=3),
+            dict(shape=(clips, 4, 16, 128, 128), radius=3),
             layout=LAST,
         ),
         Case("inception/siam-mnist", w.inception, dict(shape=(clips, 256, 10, 16, 16)), layout=LAST),

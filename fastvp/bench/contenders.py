@@ -88,6 +88,8 @@ def choose_names(
     quick_to_compile = device.type == "cuda" and not is_model and case.group != "sweep"
     if not (full or quick_to_compile):
         names.remove("compiled")
+    if case.group == "small":
+        names.remove("plain")
     if case.group in ("sweep", "host"):
         names.remove("torch")
     if case.name.startswith("sweep/tiny/"):  # these measure dispatch, which a graph would hide

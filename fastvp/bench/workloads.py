@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import fastvp.nn
 from fastvp import ops
@@ -16,6 +17,7 @@ from fastvp.bench.case import Workload
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.presets import PRESETS, create_model
 from fastvp.nn.depthwise import INCEPTION_KERNELS
+from fastvp.ops.composition.warp import warp as fused_warp
 
 Shape = tuple[int, ...]
 
@@ -70,6 +72,19 @@ def stream_compose(shape: Shape, features: int = 32) -> Workload:
     products = sum(map(_products, shapes, (frames, frames, frames - 1, frames - 1)))
     call = Call(lambda a, b, c, d: ops.stream_compose((a, b), (c, d), lambda past: past[:, -1:]))
     return Workload(call, [torch.randn(each) for each in shapes], (2,) * 4, products=products)
+
+
+def _grid_sample(images: Tensor, flow: Tensor) -> Tensor:
+    height, width = flow.shape[2:]
+    rows, columns = (torch.arange(size, device=flow.device, dtype=torch.float32) for size in (height, width))
+    x, y = (flow[:, 0] + columns) * (2 / (width - 1)), (flow[:, 1] + rows[:, None]) * (2 / (height - 1))
+    return F.grid_sample(images, torch.stack([x, y], -1) - 1, padding_mode="border", align_corners=True)
+
+
+def warp(shape: Shape, fused: bool = False) -> Workload:
+    """The baselines run `F.grid_sample`, which is much faster than the op's reference."""
+    flow = 2 * torch.randn(shape[0], 2, *shape[2:])
+    return Workload(Call(fused_warp if fused else _grid_sample), [torch.randn(shape), flow], (1, 1))
 
 
 def resize_matrices(batch: int, frames: int, grid: tuple[int, int]) -> Workload:
@@ -169,7 +184,13 @@ def _mmvp_products(config: MMVPConfig, batch: int, size: Sequence[int]) -> float
 
 
 def model(preset: str, batch: int, size: tuple[int, int] | None = None, **overrides: Any) -> Workload:
+    """A preset on random frames, at its data set's size by default."""
     module = create_model(preset, **overrides)
+    for weight in module.parameters():
+        if (
+            weight.dim() > 1 and not weight.any()
+        ):  # a layer that starts at zero would hide the others from the check
+            nn.init.normal_(weight, std=0.01)
     config, size = module.config, size or PRESETS[preset].size
     frames = torch.rand(batch, config.in_frames, config.channels, *size)
     products = _mmvp_products(config, batch, size) if isinstance(config, MMVPConfig) else None
