@@ -33,6 +33,7 @@ EXTRAS = {
         "skvideo",
         "huggingface_hub",
         "cv2",
+        "imagecodecs",
     ),
 }
 
@@ -46,7 +47,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("gpu") or "device" in item.fixturenames]
 
 
-def _skip_if_extra_is_missing(report):
+def skip_if_extra_is_missing(report):
+    """The report, as a skip if it failed for want of an extra."""
     missing = report.failed and re.search(r"No module named '(\w+)", str(report.longrepr))
     if missing and missing[1] in EXTRAS:
         report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {missing[1]}")
@@ -55,9 +57,9 @@ def _skip_if_extra_is_missing(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return _skip_if_extra_is_missing((yield))
+    return skip_if_extra_is_missing((yield))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return _skip_if_extra_is_missing((yield))
+    return skip_if_extra_is_missing((yield))

@@ -183,8 +183,15 @@ def _mmvp_products(config: MMVPConfig, batch: int, size: Sequence[int]) -> float
     )
 
 
+def _drifting(batch: int, frames: int, channels: int, height: int, width: int) -> Tensor:
+    """A random texture that moves. In pure noise no match is best, and rounding decides what a tracker finds."""
+    texture = torch.rand(batch, channels, height // 4 + 2, width // 4 + 2)
+    texture = F.interpolate(texture, (height + frames, width + 2 * frames), mode="bilinear")
+    return torch.stack([texture[..., t : t + height, 2 * t : 2 * t + width] for t in range(frames)], 1)
+
+
 def model(preset: str, batch: int, size: tuple[int, int] | None = None, **overrides: Any) -> Workload:
-    """A preset on random frames, at its data set's size by default."""
+    """A preset on drifting frames, at its data set's size by default."""
     module = create_model(preset, **overrides)
     for weight in module.parameters():
         if (
@@ -192,7 +199,7 @@ def model(preset: str, batch: int, size: tuple[int, int] | None = None, **overri
         ):  # a layer that starts at zero would hide the others from the check
             nn.init.normal_(weight, std=0.01)
     config, size = module.config, size or PRESETS[preset].size
-    frames = torch.rand(batch, config.in_frames, config.channels, *size)
+    frames = _drifting(batch, config.in_frames, config.channels, *size)
     products = _mmvp_products(config, batch, size) if isinstance(config, MMVPConfig) else None
     return Workload(module, [frames], (2,), frames=True, products=products)
 

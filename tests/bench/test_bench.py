@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from benchmarks import gpu_check, publish, report, stages, tables
+from benchmarks import gpu_check, gpu_tests, publish, report, stages, tables
 from fastvp.bench import floor, measure, memory, results, table, workloads
 from fastvp.bench.case import Case, Workload
 from fastvp.bench.cases import all_cases, select
@@ -91,6 +91,14 @@ def test_best_against_best_takes_each_sides_faster_precision():
     row["contenders"]["fastvp-float32"]["median"] = 2
     assert results.speedup(row, "tuned") == 3
     assert results.fastest(row | {"any_precision": False}, "tuned")["median"] == 10
+
+
+def test_the_compiled_baseline_takes_the_faster_eager_layout(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda module, **_: module)
+    case = Case("case", workloads.dwconv2d, dict(shape=(1, 4, 5, 6), kernel=3), seconds=0)
+    entries = measure.Contest(case, CPU, NAMES).entries
+    faster = min(entries["reference"], entries["eager-channels-last"], key=lambda entry: entry.estimate)
+    assert entries["compiled"].facts["layout"] == faster.facts["layout"]
 
 
 def test_a_stream_is_checked_and_timed_beside_whole_windows():
@@ -398,3 +406,10 @@ def test_the_default_gpu_check_tunes_first_and_fits_in_9_minutes(tmp_path):
     assert default.index("tune") < default.index("steps")
     assert sum(stage.reserved for stage in every.values()) <= gpu_check.DEFAULT_LIMIT < 9 * 60
     assert "not huge" in every["tests"].command and "-n" not in every["huge"].command
+
+
+@pytest.mark.parametrize("module, outcome", [("lpips", "skipped"), ("fastvp.gone", "failed")])
+def test_the_gpu_check_skips_only_what_needs_a_missing_extra(module, outcome):
+    error = f"ModuleNotFoundError: No module named '{module}'"
+    collected = pytest.CollectReport("tests/test_a.py", "failed", error, None)
+    assert gpu_tests.skip_if_extra_is_missing(collected).outcome == outcome
