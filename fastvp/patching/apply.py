@@ -11,11 +11,13 @@ from fastvp.patching.dense import DenseBlock, Rrdb
 from fastvp.patching.depthwise import Depthwise
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.hosts import AuthorsModel, OpenStlModel
+from fastvp.patching.pointwise import Pointwise
 from fastvp.patching.predictor import Predictor
 from fastvp.patching.replacement import Replacement
 from fastvp.patching.report import Entry, PatchReport
+from fastvp.patching.simvp import ConvNormSilu, SimVP
 
-KINDS = (AuthorsModel, OpenStlModel, Predictor, Rrdb, DenseBlock, Depthwise)
+KINDS = (AuthorsModel, OpenStlModel, Predictor, Rrdb, DenseBlock, SimVP, ConvNormSilu, Depthwise, Pointwise)
 HOOKED = "its own forward runs while a layer inside it has a hook"
 
 
