@@ -148,9 +148,6 @@ def fusable_batch_norm(norm: Any, *kinds: type) -> bool:
     return (mean is None and variance is None) or (is_ordinary(mean) and is_ordinary(variance))
 
 
-is_plain = fusable
-
-
 def recomputed(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, keeping only `args` for backward, which runs it again on the same backend."""
     if not torch.is_grad_enabled():
