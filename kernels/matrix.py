@@ -26,9 +26,9 @@ def precision(x: Tensor) -> str:
     )
 
 
-def alignment(size: int) -> int:
-    """A power of two that divides `size`. Triton notices only 16 by itself, and less still makes vectors."""
-    return math.gcd(size, 16)
+def alignment(*sizes: int) -> int:
+    """The largest power of two, up to 16, that divides them all: the run of values that one load may take."""
+    return math.gcd(16, *sizes)
 
 
 @triton.jit
@@ -76,6 +76,42 @@ def load_tile(x, stride_row, stride_column, rows, columns, ROWS, COLUMNS):
 
 
 @triton.jit
+def aligned(value, RUN: tl.constexpr):
+    """A multiple of RUN, written so that the compiler can see that it is one."""
+    return value // RUN * RUN
+
+
+@triton.jit
+def _in_range(index, size, RUN: tl.constexpr):
+    """Consecutive indices, with those past the end moved to the first run, and whether each was inside."""
+    inside = index < aligned(size, RUN)
+    return tl.max_contiguous(tl.multiple_of(tl.where(inside, index, index & (RUN - 1)), RUN), RUN), inside
+
+
+@triton.jit
+def load_operand(
+    x,
+    stride_row,
+    stride_column,
+    rows,
+    columns,
+    ROWS,
+    COLUMNS,
+    ROW_RUN: tl.constexpr,
+    COLUMN_RUN: tl.constexpr,
+):
+    """`load_tile` for a pipelined loop, whose copies can fault on sm_100 if even a masked address is out of range.
+
+    Each run divides its axis's size.
+    """
+    rows, in_rows = _in_range(rows, ROWS, ROW_RUN)
+    columns, in_columns = _in_range(columns, COLUMNS, COLUMN_RUN)
+    return tl.load(
+        tile_at(x, stride_row, stride_column, rows, columns), in_rows[:, None] & in_columns[None, :], 0.0
+    )
+
+
+@triton.jit
 def store_tile(x, stride_row, stride_column, rows, columns, ROWS, COLUMNS, values):
     pointers = tile_at(x, stride_row, stride_column, rows, columns)
     tl.store(pointers, values.to(x.dtype.element_ty), inside(rows, columns, ROWS, COLUMNS))
@@ -84,4 +120,4 @@ def store_tile(x, stride_row, stride_column, rows, columns, ROWS, COLUMNS, value
 @triton.jit
 def load_vector(x, stride_batch, stride_frame, stride, batch, frame, index, SIZE, other):
     start = matrix_at(x, stride_batch, stride_frame, batch, frame)
-    return tl.load(start + index.to(tl.int64) * stride, index < SIZE, other)
+    return tl.load(start + tl.minimum(index, SIZE - 1).to(tl.int64) * stride, index < SIZE, other)

@@ -34,11 +34,11 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def no_input_is_tiny(monkeypatch):
+def no_input_is_tiny(request, monkeypatch):
     """Tests use tiny inputs, on which "auto" would otherwise compare the reference with itself."""
     from fastvp.ops.core.dispatch import OPS
 
-    for op in OPS.values():
+    for op in () if request.node.get_closest_marker("real_thresholds") else OPS.values():
         monkeypatch.setattr(op, "least", 0)
 
 

@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -20,12 +22,38 @@ LAYERS = [
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def imported(path):
+def imported(path, root=ROOT):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            package = ".".join(path.relative_to(root).parts[:-1])
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_relative_imports_are_seen(tmp_path):
+    path = tmp_path / "fastvp" / "ops" / "core" / "planted.py"
+    path.parent.mkdir(parents=True)
+    path.write_text("from ...cli import app\nfrom ... import training\nfrom . import checks")
+    assert list(imported(path, tmp_path)) == ["fastvp.cli.app", "fastvp.training", "fastvp.ops.core.checks"]
+
+
+def test_private_names_of_pytorch_stay_in_one_module():
+    sources = [path for name in ("fastvp", "kernels", "csrc") for path in (ROOT / name).rglob("*.py")]
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    users = {path.name for path in sources if private.search(path.read_text(encoding="utf-8"))}
+    assert users == {"torch_private.py"}
+
+
+def test_every_family_has_the_same_name_in_every_tree():
+    def folders(tree):
+        return {path.parent.name for path in (ROOT / tree).glob("*/*.py")} - {"core", "runtime"}
+
+    families = folders("fastvp/ops")
+    assert folders("kernels") | folders("csrc") <= families == folders("tests/ops")
+    for name in ("reference.py", "samples.py"):
+        assert {path.parent.name for path in (ROOT / "fastvp/ops").glob(f"*/{name}")} - {"core"} == families
 
 
 def test_imports_run_one_way():
@@ -46,7 +74,7 @@ def test_imports_run_one_way():
 def test_core_needs_no_extra_and_no_triton():
     script = """
 import sys
-for name in "triton lightning av PIL h5py yaml matplotlib lpips scipy tensorboard".split():
+for name in "triton lightning xarray netCDF4 zarr tifffile onnx av PIL h5py yaml matplotlib lpips scipy tensorboard".split():
     sys.modules[name] = None
 import torch, fastvp, fastvp.cli
 model = fastvp.create_model("mmvp-ucf-mini", width=4)

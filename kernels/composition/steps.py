@@ -15,12 +15,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fastvp.interfaces.composition import Pair
-from fastvp.kernels.composition.softmax import padded, scale, softmax, weights
+from fastvp.kernels.composition import softmax
+from fastvp.kernels.composition.softmax import padded, scale
 from fastvp.kernels.launch import launch
 from fastvp.kernels.matrix import (
+    aligned,
     alignment,
     cdiv,
     dot,
+    load_operand,
     load_tile,
     load_vector,
     matrix_at,
@@ -31,44 +34,64 @@ from fastvp.kernels.matrix import (
 )
 
 
-@triton.jit(do_not_specialize=["T", "column_tiles"])
+@triton.jit
+def _load_weights(w, stride_row, stride_column, rows, columns, ROWS, COLUMNS):
+    return load_operand(w, stride_row, stride_column, rows, columns, padded(ROWS), padded(COLUMNS), 16, 16)
+
+
+def _vector_arguments(**axes: str) -> list[str]:
+    """The names of some vectors and of their strides, whose alignment changes with the number of patches."""
+    return [name for vector, prefix in axes.items() for name in (vector, f"{prefix}_b", f"{prefix}_t")]
+
+
+@triton.jit(
+    do_not_specialize=[
+        "T",
+        "M",
+        "K",
+        "column_tiles",
+        *_vector_arguments(v="v", v_out="vo", divisor="d", keep="k"),
+    ]
+)
 def _product_kernel(
     w, w_b, w_t, w_m, w_k,
     x, x_b, x_t, x_k, x_n, out, o_b, o_t, o_m, o_n,
     v, v_b, v_t, v_k, v_out, vo_b, vo_t, vo_m,
     divisor, d_b, d_t, d_m, add, a_b, a_t, a_m, a_n, keep, k_b, k_t, k_m,
     T, summed, M, K, N, column_tiles, base,
-    UNSCALE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
+    UNSCALE: tl.constexpr, PATCH_RUN: tl.constexpr, CHANNEL_RUN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """A tiled matrix product. The vector is one more tile of columns, which stays in float32."""
+    """A tiled matrix product, summed over `summed` frames. The vector is one more tile of columns, in float32."""
+    M, K = aligned(M, PATCH_RUN), aligned(K, PATCH_RUN)
     rest, column_tile = split(tl.program_id(0), column_tiles)
     matrix, row_tile = split(rest, tl.cdiv(M, BM))
     batch, frame = split(matrix, T)
     rows = row_tile * BM + tl.arange(0, BM)
-    depth = tl.cdiv(K, BK)
     if v is not None:
         column_tile -= 1
         if column_tile < 0:
             terms = tl.zeros((BM, BK), tl.float32)
-            for step in tl.range(summed * depth, num_stages=3):
-                t, inner = _step(step, frame, summed, depth, BK)
-                tile = load_tile(
-                    matrix_at(w, w_b, w_t, batch, t), w_m, w_k, rows, inner, padded(M), padded(K)
-                )
-                terms += tile.to(tl.float32) * load_vector(v, v_b, v_t, v_k, batch, t, inner, K, 0.0)[None, :]
+            for t in range(frame, frame + summed):
+                for start in tl.range(0, K, BK, num_stages=3):
+                    inner = start + tl.arange(0, BK)
+                    tile = _load_weights(matrix_at(w, w_b, w_t, batch, t), w_m, w_k, rows, inner, M, K)
+                    terms += (
+                        tile.to(tl.float32) * load_vector(v, v_b, v_t, v_k, batch, t, inner, K, 0.0)[None, :]
+                    )
             target = matrix_at(v_out, vo_b, vo_t, batch, frame) + rows.to(tl.int64) * vo_m
             tl.store(target, tl.sum(terms, 1) * UNSCALE + base, rows < M)
     if x is not None:  # noqa: SIM102 - the first test is made when compiling
         if column_tile >= 0:
             columns = column_tile * BN + tl.arange(0, BN)
             sums = tl.zeros((BM, BN), tl.float32)
-            for step in range(summed * depth):
-                t, inner = _step(step, frame, summed, depth, BK)
-                left = load_tile(
-                    matrix_at(w, w_b, w_t, batch, t), w_m, w_k, rows, inner, padded(M), padded(K)
-                )
-                right = load_tile(matrix_at(x, x_b, x_t, batch, t), x_k, x_n, inner, columns, K, N)
-                sums = dot(left, right, sums, PRECISION)
+            for t in range(frame, frame + summed):
+                weights, sources = matrix_at(w, w_b, w_t, batch, t), matrix_at(x, x_b, x_t, batch, t)
+                for start in range(0, K, BK):
+                    inner = start + tl.arange(0, BK)
+                    left = _load_weights(weights, w_m, w_k, rows, inner, M, K)
+                    right = load_operand(sources, x_k, x_n, inner, columns, K, N, PATCH_RUN, CHANNEL_RUN)
+                    sums = dot(left, right, sums, PRECISION)
             if divisor is not None:
                 sums *= (UNSCALE / load_vector(divisor, d_b, d_t, d_m, batch, frame, rows, M, 1.0))[:, None]
             else:
@@ -81,15 +104,7 @@ def _product_kernel(
             store_tile(matrix_at(out, o_b, o_t, batch, frame), o_m, o_n, rows, columns, M, N, sums)
 
 
-@triton.jit
-def _step(step, frame, summed, depth, BK: tl.constexpr):
-    """The frame and inner indices of one step of a loop that runs through `summed` frames."""
-    if summed > 1:
-        frame, step = split(step, depth)
-    return frame, step * BK + tl.arange(0, BK)
-
-
-@triton.jit(do_not_specialize=["T", "column_tiles"])
+@triton.jit(do_not_specialize=["T", "M"])
 def _dots_kernel(
     a, a_b, a_t, a_m, a_n, b, b_b, b_t, b_m, b_n, out, T, M, N, BM: tl.constexpr, BN: tl.constexpr
 ):
@@ -105,14 +120,14 @@ def _dots_kernel(
     tl.store(out + matrix.to(tl.int64) * M + rows, tl.sum(terms, 1), rows < M)
 
 
-@triton.jit(do_not_specialize=["T", "column_tiles"])
+@triton.jit(do_not_specialize=["T", "N", *_vector_arguments(u="u", v="v", shift="s")])
 def _logit_gradient_kernel(
     w, w_b, w_t, w_m, a, a_b, a_t, a_m, a_k, b, b_b, b_t, b_n, b_k,
     u, u_b, u_t, u_m, v, v_b, v_t, v_n, shift, s_b, s_t, s_n, out, T, N, K,
-    UNSCALE: tl.constexpr, ALIGN: tl.constexpr,
+    UNSCALE: tl.constexpr, PATCH_RUN: tl.constexpr, CHANNEL_RUN: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    size = N // ALIGN * ALIGN
+    size = aligned(N, PATCH_RUN)
     rest, column_tile = split(tl.program_id(0), tl.cdiv(N, BN))
     matrix, row_tile = split(rest, tl.cdiv(N, BM))
     batch, frame = split(matrix, T)
@@ -121,8 +136,9 @@ def _logit_gradient_kernel(
     sums = tl.zeros((BM, BN), tl.float32)
     for start in range(0, K, BK):
         inner = start + tl.arange(0, BK)
-        left = load_tile(a, a_m, a_k, rows, inner, size, K)
-        sums = dot(left, load_tile(b, b_k, b_n, inner, columns, K, size), sums, PRECISION)
+        left = load_operand(a, a_m, a_k, rows, inner, N, K, PATCH_RUN, CHANNEL_RUN)
+        right = load_operand(b, b_k, b_n, inner, columns, K, N, CHANNEL_RUN, PATCH_RUN)
+        sums = dot(left, right, sums, PRECISION)
     w = matrix_at(w, w_b, w_t, batch, frame)
     out += matrix.to(tl.int64) * size * size
     by_row = load_vector(u, u_b, u_t, u_m, batch, frame, rows, N, 0.0)
@@ -144,13 +160,22 @@ class Tiles:
     Attributes:
         wide_from: Sources with this many channels get 128x128 tiles, and others 64x64.
         stages: Of the loop's pipeline.
+        fitted: Whether to compile in what divides the number of patches. Logits then move in vectors, but a new
+            frame size may need new kernels.
     """
 
     wide_from: int = 256
     stages: int = 3
+    fitted: bool = False
 
-    softmax = staticmethod(softmax)
-    weights = staticmethod(weights)
+    def softmax(self, logits: Tensor, dtype: torch.dtype) -> Pair:
+        statistics = softmax.statistics(logits, self.fitted)
+        return self.weights(logits, statistics, dtype), statistics
+
+    def weights(
+        self, logits: Tensor, statistics: Tensor, dtype: torch.dtype, divisor: Tensor | None = None
+    ) -> Tensor:
+        return softmax.weights(logits, statistics, dtype, divisor, self.fitted)
 
     def _settings(self, weights: Tensor, channels: int) -> dict[str, Any]:
         mode, large = precision(weights), channels >= self.wide_from
@@ -159,7 +184,11 @@ class Tiles:
         tiling = {"BM": side, "BN": side, "BK": depth, "PRECISION": mode, "num_stages": self.stages}
         if not channels:  # only a vector: many short programs
             tiling |= {"BM": 32, "BK": 128}
-        return tiling | {"num_warps": 8 if large else 4}
+        runs = {
+            "PATCH_RUN": alignment(*weights.shape[2:]) if self.fitted else 1,
+            "CHANNEL_RUN": alignment(channels),
+        }
+        return tiling | runs | {"num_warps": 8 if large else 4}
 
     def product(
         self,
@@ -200,12 +229,12 @@ class Tiles:
     ) -> None:
         (a, b), (u, v) = matrices, vectors
         batch, frames, patches, channels = a.shape
-        tiling = self._settings(weights, channels or 1)
+        tiling = self._settings(weights, channels)
         launch(
             _logit_gradient_kernel, (batch * frames * cdiv(patches, tiling["BM"]) * cdiv(patches, tiling["BN"]),),
             *strided(weights)[:4], *strided(a), *strided(b), *strided(u), *strided(v), *strided(shift),
             out, frames, patches, channels,
-            UNSCALE=1 / scale(weights.dtype), ALIGN=alignment(patches), **tiling,
+            UNSCALE=1 / scale(weights.dtype), **tiling,
         )  # fmt: skip
 
     def past_gradient(self, weights: Tensor, matrices: Pair, vectors: Pair, moved: Pair, out: Tensor) -> None:
@@ -215,5 +244,11 @@ class Tiles:
 
 def candidates(architecture: int) -> tuple[Tiles, ...]:
     """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
-    deeper = [Tiles(stages=4)] if architecture in (80, 90, 100) else []  # the others have 99 KB
-    return Tiles(), Tiles(wide_from=2**31), *deeper, Tiles(wide_from=2**31, stages=1)
+    deeper = [Tiles(stages=4, fitted=True)] if architecture in (80, 90, 100) else []  # the others have 99 KB
+    return (
+        Tiles(),
+        Tiles(fitted=True),
+        Tiles(wide_from=2**31, fitted=True),
+        *deeper,
+        Tiles(wide_from=2**31, stages=1),
+    )

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from fastvp.kernels.launch import launch
 from fastvp.kernels.matrix import (
+    aligned,
     alignment,
     cdiv,
     dot,
+    load_operand,
     load_tile,
     matrix_at,
     precision,
@@ -29,6 +31,7 @@ from fastvp.kernels.matrix import (
 
 _PROGRAMS = 2048  # several waves on the largest cards
 _LONGEST_SPAN = 8
+_SIZES = ["T", "R", "N", "span", "g_b", "g_t", "g_p"]
 
 
 def _width(features: Tensor) -> int:
@@ -48,14 +51,14 @@ def _lengths(patches, AXIS: tl.constexpr):
     return tl.sqrt(tl.sum(wide * wide, AXIS))
 
 
-@triton.jit(do_not_specialize=["T", "R", "span"])
+@triton.jit(do_not_specialize=_SIZES)
 def _similarities_kernel(
     a, a_b, a_t, a_p, a_c, b, b_b, b_t, b_p, b_c, out, T, R, N, C, span,
-    EPS: tl.constexpr, ALIGN: tl.constexpr,
+    EPS: tl.constexpr, PATCH_RUN: tl.constexpr, CHANNEL_RUN: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Multiply the raw features, and divide by both lengths afterwards. A program writes `span` columns."""
-    size = N // ALIGN * ALIGN
+    size = aligned(N, PATCH_RUN)
     rest, strip = split(tl.program_id(0), tl.cdiv(N, span))
     matrix, row_tile = split(rest, tl.cdiv(R, BM))
     batch, frame = split(matrix, T)
@@ -64,10 +67,10 @@ def _similarities_kernel(
     by_row = 1.0 / (_lengths(earlier, 1) + EPS)
     b = matrix_at(b, b_b, b_t, batch, frame)
     out += matrix.to(tl.int64) * R * size
-    span = span // BN * BN
+    span = aligned(span, BN)
     for start in range(strip * span, tl.minimum((strip + 1) * span, N), BN):
         columns = start + tl.arange(0, BN)
-        later = load_tile(b, b_c, b_p, channels, columns, C, size)
+        later = load_operand(b, b_c, b_p, channels, columns, C, N, CHANNEL_RUN, PATCH_RUN)
         by_column = 1.0 / (_lengths(later, 0) + EPS)
         cosines = dot(earlier, later, None, PRECISION) * by_row[:, None] * by_column[None, :]
         store_tile(out, size, 1, rows, columns, R, size, cosines)
@@ -83,7 +86,7 @@ def _patches(x, x_b, x_t, x_p, x_c, T, N, C, BM: tl.constexpr, BC: tl.constexpr)
     return patches.to(tl.float32), batch, frame, rows, channels
 
 
-@triton.jit(do_not_specialize=["T", "R", "span"])
+@triton.jit(do_not_specialize=_SIZES)
 def _unit_kernel(x, x_b, x_t, x_p, x_c, out, T, N, C, EPS: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
     patches, batch, frame, rows, channels = _patches(x, x_b, x_t, x_p, x_c, T, N, C, BM, BC)
     out += (batch.to(tl.int64) * T + frame) * N * BC
@@ -91,34 +94,48 @@ def _unit_kernel(x, x_b, x_t, x_p, x_c, out, T, N, C, EPS: tl.constexpr, BM: tl.
 
 
 @triton.jit
-def _add_product(sums, g, g_row, g_inner, unit, rows, channels, N, BK: tl.constexpr, PRECISION: tl.constexpr):
+def _add_product(
+    sums,
+    g,
+    g_row,
+    g_inner,
+    unit,
+    rows,
+    channels,
+    N,
+    RUN: tl.constexpr,
+    BK: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """Add the product of some rows of a matrix's gradient with the unit vectors of a frame."""
     for start in range(0, N, BK):
         inner = start + tl.arange(0, BK)
-        left = load_tile(g, g_row, g_inner, rows, inner, N, N)
-        right = load_tile(unit, sums.shape[1], 1, inner, channels, N, sums.shape[1])
+        left = load_operand(g, g_row, g_inner, rows, inner, N, N, RUN, RUN)
+        right = load_operand(unit, sums.shape[1], 1, inner, channels, N, sums.shape[1], RUN, 16)
         sums = dot(left, right, sums, PRECISION)
     return sums
 
 
-@triton.jit(do_not_specialize=["T", "R", "span"])
+@triton.jit(do_not_specialize=_SIZES)
 def _gradient_kernel(
     g, g_b, g_t, g_p, g_q, x, x_b, x_t, x_p, x_c, out, o_b, o_t, o_p, o_c, unit, T, N, C,
-    EPS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, BC: tl.constexpr, PRECISION: tl.constexpr,
+    EPS: tl.constexpr, RUN: tl.constexpr,
+    BM: tl.constexpr, BK: tl.constexpr, BC: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """A patch is a row of the matrix after its frame and a column of the one before. This sums both."""
     patches, batch, frame, rows, channels = _patches(x, x_b, x_t, x_p, x_c, T, N, C, BM, BC)
+    g_b, g_t, g_p = aligned(g_b, RUN), aligned(g_t, RUN), aligned(g_p, RUN)
     image = batch.to(tl.int64) * T + frame
     sums = tl.zeros((BM, BC), tl.float32)
     if frame + 1 < T:
         after = matrix_at(g, g_b, g_t, batch, frame)
         sums = _add_product(
-            sums, after, g_p, g_q, unit + (image + 1) * N * BC, rows, channels, N, BK, PRECISION
+            sums, after, g_p, g_q, unit + (image + 1) * N * BC, rows, channels, N, RUN, BK, PRECISION
         )
     if frame > 0:
         before = matrix_at(g, g_b, g_t, batch, frame - 1)
         sums = _add_product(
-            sums, before, g_q, g_p, unit + (image - 1) * N * BC, rows, channels, N, BK, PRECISION
+            sums, before, g_q, g_p, unit + (image - 1) * N * BC, rows, channels, N, RUN, BK, PRECISION
         )
     length = _lengths(patches, 1)
     inverse = 1.0 / (length + EPS)
@@ -129,21 +146,30 @@ def _gradient_kernel(
 
 @dataclass(frozen=True)
 class Tiles:
-    """A `MotionPath` whose tiles have at most this many patches."""
+    """A `MotionPath`.
+
+    Attributes:
+        patches: The most in a tile.
+        stages: Of the loop's pipeline.
+        fitted: Whether to compile in what divides the number of patches. Logits then move in vectors, but a new
+            frame size may need new kernels.
+    """
 
     patches: int = 64
     stages: int = 3
+    fitted: bool = False
 
     def similarities(self, earlier: Tensor, later: Tensor, out: Tensor, eps: float) -> None:
         batch, frames, rows, columns = out.shape
         side = _side(earlier, self.patches)
-        height = 2 * side if side == 64 and earlier.element_size() == 2 else side
+        height = 2 * side if self.fitted and side == 64 and earlier.element_size() == 2 else side
         strips = batch * frames * cdiv(rows, height)
         span = side * max(min(strips * cdiv(columns, side) // _PROGRAMS, _LONGEST_SPAN), 1)
         launch(
             _similarities_kernel, (strips * cdiv(columns, span),),
             *strided(earlier), *strided(later), out, frames, rows, columns, earlier.shape[3], span,
-            EPS=eps, ALIGN=alignment(columns), BM=height, BN=side, BC=_width(earlier),
+            EPS=eps, PATCH_RUN=alignment(columns) if self.fitted else 1, CHANNEL_RUN=alignment(earlier.shape[3]),
+            BM=height, BN=side, BC=_width(earlier),
             PRECISION=precision(earlier), num_stages=self.stages,
         )  # fmt: skip
 
@@ -161,11 +187,12 @@ class Tiles:
         launch(
             _gradient_kernel, grid,
             *strided(grad), *strided(patches), *strided(out), unit, frames, count, channels,
-            EPS=eps, BM=side, BK=side if patches.element_size() == 2 else 16, BC=width,
+            EPS=eps, RUN=alignment(count, *grad.stride()[:3]) if self.fitted else 1,
+            BM=side, BK=side if patches.element_size() == 2 else 16, BC=width,
             PRECISION=precision(patches), num_stages=self.stages,
         )  # fmt: skip
 
 
 def candidates(architecture: int) -> tuple[Tiles, ...]:
     """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
-    return Tiles(), Tiles(32, 3), Tiles(64, 1)
+    return Tiles(), Tiles(fitted=True), Tiles(32, fitted=True), Tiles(stages=1)

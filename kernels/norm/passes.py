@@ -25,9 +25,9 @@ _SIZES = ["rows", "length", "width"]  # not compiled in, so that a new frame siz
 
 
 @triton.jit
-def _place(rows, length, C: tl.constexpr, BLOCK_C: tl.constexpr):
+def _place(rows, length, C, BLOCK_C: tl.constexpr):
     """This program's task and sample, its first and end row counted through all samples, and its channels."""
-    blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
+    blocks = (C + BLOCK_C - 1) // BLOCK_C
     task = (tl.program_id(0) // blocks).to(tl.int64)
     chunks = (rows - 1) // length + 1
     sample = task // chunks
@@ -37,22 +37,21 @@ def _place(rows, length, C: tl.constexpr, BLOCK_C: tl.constexpr):
 
 
 @triton.jit
-def _tile(start, end, c, width, C: tl.constexpr, UPSCALE: tl.constexpr, BLOCK_R: tl.constexpr):
-    """The offsets of a tile in x and in the result, and its mask."""
+def _tile(start, end, c, width, C, UPSCALE: tl.constexpr, SPAN: tl.constexpr, BLOCK_R: tl.constexpr):
+    """The offsets of a tile in x and in the result, and its mask. SPAN is C / UPSCALE."""
     step = tl.arange(0, BLOCK_R)
     source = start * C + (step[:, None] * C + c[None, :])
     if UPSCALE == 1:
         target = source
     else:
-        span: tl.constexpr = C // UPSCALE
         lines = start // width + ((start % width).to(tl.int32) + step) // width
         pixels = start + step + lines * width * (UPSCALE - 1)
-        target = pixels[:, None] * span + (c + c // span * (width - 1) * span)[None, :]
+        target = pixels[:, None] * SPAN + (c + c // SPAN * (width - 1) * SPAN)[None, :]
     return source, target, (step < end - start)[:, None] & (c < C)[None, :]
 
 
 @triton.jit
-def _pair(first, second, sample, c, C: tl.constexpr):
+def _pair(first, second, sample, c, C):
     """One sample's channels from both halves of a (2, S, C) tensor."""
     a = tl.load(first + sample * C + c, c < C, 0.0)
     b = tl.load(second + sample * C + c, c < C, 0.0)
@@ -60,7 +59,7 @@ def _pair(first, second, sample, c, C: tl.constexpr):
 
 
 @triton.jit
-def _layer(means, variances, weights, biases, eps, sample, c, C: tl.constexpr):
+def _layer(means, variances, weights, biases, eps, sample, c, C):
     mean, var = _pair(means, variances, sample, c, C)
     weight, bias = _pair(weights, biases, 0, c, C)
     return mean, tl.rsqrt(var + eps), weight, bias
@@ -89,13 +88,13 @@ def _pool(count, mean, squares):
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _moments_kernel(x, parts, rows, length, C: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr):
+def _moments_kernel(x, parts, rows, length, C, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr):
     task, _, begin, end, c = _place(rows, length, C, BLOCK_C)
     count = tl.zeros((BLOCK_R, 1), tl.float32)
     mean = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
     squares = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
-    for start in tl.range(begin, end, BLOCK_R, num_stages=3):  # Welford's update, in every lane of the tile
-        source, _target, mask = _tile(start, end, c, 1, C, 1, BLOCK_R)
+    for start in range(begin, end, BLOCK_R):  # Welford's update, in every lane of the tile
+        source, _target, mask = _tile(start, end, c, 1, C, 1, 0, BLOCK_R)
         count += (tl.arange(0, BLOCK_R) < end - start).to(tl.float32)[:, None]
         share = 1 / tl.maximum(count, 1.0)
         step = tl.where(mask, tl.load(x + source, mask, 0.0).to(tl.float32) - mean, 0.0)
@@ -109,7 +108,7 @@ def _moments_kernel(x, parts, rows, length, C: tl.constexpr, BLOCK_R: tl.constex
 @triton.jit(do_not_specialize=_SIZES)
 def _merge_kernel(
     parts, firsts, seconds, rows, length,
-    C: tl.constexpr, MOMENTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
+    C, MOMENTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     sample, _, _, _, c = _place(1, 1, C, BLOCK_C)
     chunks = (rows - 1) // length + 1
@@ -130,11 +129,11 @@ def _merge_kernel(
 @triton.jit(do_not_specialize=_SIZES)
 def _forward_kernel(
     x, residual, out, means, variances, weights, biases, eps, slope, rows, width,
-    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    C, UPSCALE: tl.constexpr, SPAN: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     _, sample, begin, end, c = _place(rows, BLOCK_R, C, BLOCK_C)
     mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
-    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, BLOCK_R)
+    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, SPAN, BLOCK_R)
     z = (tl.load(x + source, mask, 0.0).to(tl.float32) - mean) * rstd * weight + bias
     y = z * tl.sigmoid(z) if SILU else tl.where(z > 0, z, z * slope)
     if residual is not None:
@@ -145,14 +144,14 @@ def _forward_kernel(
 @triton.jit(do_not_specialize=_SIZES)
 def _sums_kernel(
     x, grad, parts, length, means, variances, weights, biases, eps, slope, rows, width,
-    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    C, UPSCALE: tl.constexpr, SPAN: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     task, sample, begin, end, c = _place(rows, length, C, BLOCK_C)
     mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
     plain = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
     weighted = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
-    for start in tl.range(begin, end, BLOCK_R, num_stages=3 if UPSCALE == 1 else 1):  # for registers
-        source, target, mask = _tile(start, end, c, width, C, UPSCALE, BLOCK_R)
+    for start in range(begin, end, BLOCK_R):
+        source, target, mask = _tile(start, end, c, width, C, UPSCALE, SPAN, BLOCK_R)
         unit, g = _back(x, grad, source, target, mask, mean, rstd, weight, bias, slope, SILU)
         plain += g
         weighted += g * unit
@@ -163,12 +162,12 @@ def _sums_kernel(
 @triton.jit(do_not_specialize=_SIZES)
 def _backward_kernel(
     x, grad, out, plains, weighteds, means, variances, weights, biases, eps, slope, rows, width,
-    C: tl.constexpr, UPSCALE: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    C, UPSCALE: tl.constexpr, SPAN: tl.constexpr, SILU: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     _, sample, begin, end, c = _place(rows, BLOCK_R, C, BLOCK_C)
     mean, rstd, weight, bias = _layer(means, variances, weights, biases, eps, sample, c, C)
     plain, weighted = _pair(plains, weighteds, sample, c, C)
-    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, BLOCK_R)
+    source, target, mask = _tile(begin, end, c, width, C, UPSCALE, SPAN, BLOCK_R)
     unit, g = _back(x, grad, source, target, mask, mean, rstd, weight, bias, slope, SILU)
     tl.store(out + source, (g * weight - (plain + weighted * unit) * (1.0 / rows)) * rstd, mask)
 
@@ -180,7 +179,7 @@ class _Grid:
         self.x = x
         self.samples, height, self.width, self.channels = x.shape
         self.rows = height * self.width
-        block = min(triton.next_power_of_2(self.channels), 64 if self.channels % 128 else 128)
+        block = min(triton.next_power_of_2(self.channels), 32 if self.channels % 128 else 128)
         self.tile = tiles.elements // block
         self.columns = self.samples * triton.cdiv(self.channels, block)
         self.meta = {"C": self.channels, "BLOCK_R": self.tile, "BLOCK_C": block, "num_warps": tiles.warps}
@@ -191,7 +190,8 @@ class _Grid:
     def run(self, kernel: Any, length: int, norm: Norm, *args: Any) -> None:
         """Launch a kernel that applies `norm`, with one program for `length` rows."""
         grid = (self.columns * triton.cdiv(self.rows, length),)
-        meta = {"UPSCALE": norm.upscale, "SILU": norm.slope is None, **self.meta}
+        span = self.channels // norm.upscale if norm.upscale > 1 else 0
+        meta = {"UPSCALE": norm.upscale, "SPAN": span, "SILU": norm.slope is None, **self.meta}
         layer = *norm.moments, norm.weight, norm.bias, norm.eps, norm.slope or 0.0, self.rows, self.width
         launch(kernel, grid, self.x, *args, *layer, **meta)
 

@@ -1,6 +1,6 @@
 """Running a case on one implementation, and judging the result."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -9,7 +9,7 @@ import torch
 
 from fastvp.ops.composition import reference as composition
 from fastvp.ops.core.backends import machine
-from fastvp.ops.core.dispatch import OPS, backend, record
+from fastvp.ops.core.dispatch import OPS, backend, explained
 from fastvp.ops.core.samples import Sample, samples
 
 CASES = samples()
@@ -106,12 +106,26 @@ def leaves(target, arguments, layout=torch.clone, frozen=()):
 
 @contextmanager
 def serving(target, recorded=True):
-    """Select the target's backend, and check that it was the one that ran."""
-    with backend(target.backend), record() as log:
+    """Select the target's backend, and check that it was the one that ran.
+
+    "auto" must take the device's own fast path, so its rules for small inputs are off: comparing the reference
+    with itself would show nothing.
+    """
+    op, wanted = OPS.get(target.case.op), target.backend
+    if wanted == "auto":
+        fast = [each for each in op.backends.values() if each.runs_on(torch.device(target.device).type)]
+        interpreted = target.device == "cpu" and not machine.interpreter_as_gpu
+        wanted = next(each.public_name for each in fast if not (each.launches and interpreted))
+    with ExitStack() as stack:
+        if target.backend == "auto":
+            stack.enter_context(patch.object(op, "slower", None))
+            stack.enter_context(patch("fastvp.ops.core.first_use.CLEARLY", 0))
+        stack.enter_context(backend(target.backend))
+        log = stack.enter_context(explained())
         yield
-    ran = {implementation for op, implementation in log if op == target.case.op}
-    if recorded:
-        assert ran == {target.backend} or (target.backend == "auto" and ran), f"served by {ran}"
+    ran = {implementation for name, implementation in log if name == target.case.op}
+    declined = target.backend == "auto" and recorded and log.reasons[op.name][wanted]
+    assert not recorded or ran == {wanted} or (declined and "comes first" not in declined), f"served by {ran}"
 
 
 def _assert_unwritten(label, x, before):

@@ -1,5 +1,6 @@
 """What only a GPU can show: graphs, streams, a second device, and tensors of more than 2^31 elements."""
 
+import gc
 import math
 from dataclasses import replace
 
@@ -23,6 +24,13 @@ from tests.contract.harness import (
 from tests.contract.layouts import FAR
 
 pytestmark = pytest.mark.parametrize("target", targets(devices=["cuda"]))
+
+
+@pytest.fixture
+def frees_memory():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def replayable(target):
@@ -87,7 +95,8 @@ def test_runs_on_the_tensors_device(target):
     assert torch.cuda.current_device() == 0
 
 
-def test_more_than_2_to_the_31_elements(target):
+@pytest.mark.huge
+def test_more_than_2_to_the_31_elements(target, frees_memory):
     """The batch is repeated, so the last copy must come out like the batch alone."""
     if target.backend == "torch":
         pytest.skip("its offsets are PyTorch's own")

@@ -3,10 +3,15 @@
 import pytest
 import torch
 from torch._library.custom_ops import OPDEFS
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+from fastvp.ops.core.dispatch import backend
 from fastvp.ops.core.registration import refuse_double_backward
 from tests.contract.harness import (
+    CASES,
+    Target,
     assert_accurate,
     cast,
     expected,
@@ -109,3 +114,41 @@ def test_double_backward_works_or_raises(target):
         return
     exact = penalised(target.reference, mapped(arguments, lambda _, x: cast(x, torch.float64)))
     assert_accurate(results, penalised(target.reference, arguments), exact)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.differentiable])
+def test_forward_mode_gives_the_references_tangents_or_raises(name, device):
+    case = CASES[name]
+    arguments = leaves(Target(case, "auto", device.type), case.arguments())
+
+    def tangents(selected):
+        def dual(name, x):
+            x = x.detach().clone()
+            return x if name in case.buffers else forward_ad.make_dual(x, x.flip(0).cos())
+
+        with backend(selected), torch.no_grad(), forward_ad.dual_level():
+            try:
+                outputs = outputs_of(case.call(**mapped(arguments, dual)))
+            except NotImplementedError:  # PyTorch has no formula for one of the reference's steps
+                return []
+            return [forward_ad.unpack_dual(y).tangent + 0 for y in outputs]
+
+    torch.testing.assert_close(tangents("auto"), tangents("reference"))
+
+
+#: Streaming does less arithmetic than its reference, and the resize multiplies where PyTorch's counts nothing.
+COUNTED = [p for p in targets() if p.values[0].case.op not in ("stream_compose", "resize_matrices")]
+
+
+@pytest.mark.parametrize("target", [p for p in COUNTED if not p.values[0].interpreted])
+def test_flops_are_counted_as_for_the_reference(target):
+    def count(target, backward):
+        with FlopCounterMode(display=False) as counter:
+            run(target, arguments, backward=backward)
+        return counter.get_total_flops()
+
+    arguments = target.case.arguments()
+    forward = count(target.reference, False)
+    assert count(target, False) == forward
+    # Both gradients cost a forward pass. PyTorch's own count for a grouped convolution's is too high.
+    assert count(target, True) == 3 * forward

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fastvp.ops.core.dispatch import OPS, BackendError, record
+from fastvp.ops.core.dispatch import OPS, BackendError, backend, record
 from fastvp.runtime.launches import intercept
 from tests.contract import layouts
 from tests.contract.harness import (
@@ -106,6 +106,30 @@ def test_autocast(target, inputs, dtype):
     check_in_16_bits(
         target, dtype, {}, case.arguments() if inputs == "wide" else case.parameters + case.buffers
     )
+
+
+@pytest.mark.real_thresholds
+@pytest.mark.parametrize(
+    "layout", [torch.clone, layouts.innermost(1), layouts.sliced], ids=["plain", "last", "sliced"]
+)
+@pytest.mark.parametrize("name", CASES)
+def test_what_auto_leaves_to_pytorch_is_right_too(name, layout, device):
+    """Some of PyTorch's own kernels are far off on small, odd or strided calls, so here stock excuses nothing."""
+    case = CASES[name]
+    target = Target(case, "reference", device.type)
+
+    def as_users_call(**arguments):
+        with backend("auto"):
+            return case.call(**arguments)
+
+    for settings in [{}, *case.variants.values()]:
+        for dtype, tolerance in (torch.float32, 1e-3), (torch.bfloat16, 0.3), (torch.float16, 0.1):
+            arguments = mapped(case.arguments(**settings), lambda _, x, dtype=dtype: cast(x, dtype))
+            exact = run(target, mapped(arguments, lambda _, x: cast(x, torch.float64)))
+            floor = 1e-2 * max(float(x.norm()) for x in exact.values())
+            for label, x in run(target, arguments, layout=layout, call=as_users_call).items():
+                error = float((x.double() - exact[label]).norm())
+                assert error <= tolerance * max(float(exact[label].norm()), floor), (settings, dtype, label)
 
 
 @pytest.mark.parametrize("name", CASES)

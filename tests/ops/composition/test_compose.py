@@ -132,3 +132,14 @@ def test_sharp_logits_in_bfloat16():
     """The gradient of a weight near 1 nearly cancels. Each matrix has one such weight, so take many."""
     given = mapped(CASE.arguments(batch=128, spread=12.0), lambda _, x: x.bfloat16())
     check(Target(CASE, "torch", "cpu"), given, torch.bfloat16)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_float16_reference_keeps_weights_below_its_range(autocast):
+    sources, future = torch.rand(1, 1, 2, 20, 30), torch.zeros(1, 1, 600, 600)
+    future[0, 0, 0, 0] = 18  # the other weights are near 1e-8, as all are at 1080p
+    exact = compose(sources.double(), future[:, :0].double(), future.double())
+    if not autocast:
+        sources, future = sources.half(), future.half()
+    with backend("reference"), torch.autocast("cpu", torch.float16, autocast):
+        torch.testing.assert_close(compose(sources, future[:, :0], future), exact.half(), rtol=2e-3, atol=0)

@@ -1,6 +1,8 @@
 """The fused norms beyond the contract: a module's own semantics, and statistics that stay exact."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -127,3 +129,24 @@ def test_thread_count_does_not_change_the_bits():
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+OUT_OF_MEMORY = """
+import resource, torch, fastvp
+from fastvp.runtime.memory import process_bytes
+x, w = torch.randn(4096, 1024, 1, 1).to(memory_format=torch.channels_last), torch.ones(1024)
+with fastvp.backend("native"), torch.no_grad():
+    fastvp.ops.group_norm_silu(x[:1], 2, w, w)
+    resource.setrlimit(resource.RLIMIT_DATA, (process_bytes("VmData") + (45 << 20), -1))
+    try:
+        fastvp.ops.group_norm_silu(x, 2, w, w)
+    except MemoryError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limit on data")
+def test_running_out_of_memory_inside_the_library_raises(gxx):
+    assert "out of memory in norm_moments" in subprocess.check_output(
+        [sys.executable, "-c", OUT_OF_MEMORY], text=True
+    )
