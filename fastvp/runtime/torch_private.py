@@ -80,6 +80,11 @@ def cpu_multiplies_bfloat16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
+def onednn_has_bfloat16() -> bool:
+    """Whether oneDNN computes in bfloat16 on this processor, natively or not."""
+    return bool(getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)())
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether a checkpoint or offloading decides what autograd keeps. Where PyTorch won't say, yes."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)

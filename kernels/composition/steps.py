@@ -72,7 +72,8 @@ def _product_kernel(
         column_tile -= 1
         if column_tile < 0:
             terms = tl.zeros((BM, BK), tl.float32)
-            for t in range(frame, frame + summed):
+            for step in range(summed):
+                t = frame + step
                 for start in tl.range(0, K, BK, num_stages=3):
                     inner = start + tl.arange(0, BK)
                     tile = _load_weights(matrix_at(w, w_b, w_t, batch, t), w_m, w_k, rows, inner, M, K)
@@ -85,7 +86,8 @@ def _product_kernel(
         if column_tile >= 0:
             columns = column_tile * BN + tl.arange(0, BN)
             sums = tl.zeros((BM, BN), tl.float32)
-            for t in range(frame, frame + summed):
+            for step in range(summed):
+                t = frame + step
                 weights, sources = matrix_at(w, w_b, w_t, batch, t), matrix_at(x, x_b, x_t, batch, t)
                 for start in range(0, K, BK):
                     inner = start + tl.arange(0, BK)

@@ -128,6 +128,8 @@ def test_what_auto_leaves_to_pytorch_is_right_too(name, layout, device):
             exact = run(target, mapped(arguments, lambda _, x: cast(x, torch.float64)))
             floor = 1e-2 * max(float(x.norm()) for x in exact.values())
             for label, x in run(target, arguments, layout=layout, call=as_users_call).items():
+                if not exact[label].to(dtype).isfinite().all():  # past the dtype's range
+                    continue
                 error = float((x.double() - exact[label]).norm())
                 assert error <= tolerance * max(float(exact[label].norm()), floor), (settings, dtype, label)
 

@@ -11,7 +11,8 @@ from fastvp.ops.motion.motion_matrices import check_frames, too_small
 def _slower(implementation: str, sources: Tensor, past: Tensor, future: Tensor) -> str | None:
     batch, frames, channels = sources.shape[:3]
     _, ahead, patches, _ = future.shape
-    # In multiplications a patch. The chain's passes over the sources, and the reference's calls, count too.
+    # Multiplications for each patch: by the reference, and by the chain, whose copy of a source costs about 16.
+    # Each future frame also costs the reference about 2^20 multiplications' worth of calls.
     multiplied_out = ahead * frames * patches * (patches + channels)
     chained = ((frames - 1 + ahead) * patches + 16 * frames) * channels
     return too_small(sources, batch * patches * (multiplied_out - chained) + ahead * 2**20, 2**23)
@@ -21,11 +22,23 @@ _OP = Op("compose", chain.CHAIN, _slower)
 
 
 def compose(sources: Tensor, past: Tensor, future: Tensor) -> Tensor:
-    """Predict frames (B, T', C, h, w) as weighted means of the patches of `sources` (B, T, C, h, w).
+    """Predict frames as weighted means of the observed frames' patches, moved along their motion matrices.
 
-    `past` (B, T-1, N, N) and `future` (B, T', N, N) are logits, with N = h w and the earlier frame along the
-    rows. Each matrix goes through one softmax over all its entries. On the fast paths the result has its
-    channels innermost if `sources` has.
+    Each matrix has N = h w rows for the earlier frame and as many columns for the later one, and goes through
+    one softmax over all its entries.
+
+    Args:
+        sources: (B, T, C, h, w).
+        past: Logits (B, T - 1, N, N), from each observed frame to the next.
+        future: Logits (B, T', N, N), from the last observed frame to each future one.
+
+    Returns:
+        (B, T', C, h, w). On the fast paths its channels are innermost in memory if those of `sources` are.
+
+    Example:
+        >>> sources = torch.randn(1, 4, 16, 6, 6)
+        >>> past = fastvp.ops.motion_matrices(sources)
+        >>> frames = fastvp.ops.compose(sources, past, past[:, -1:])
     """
     check_frames("sources", sources)
     batch, frames, _, height, width = sources.shape

@@ -145,10 +145,26 @@ def batch_norm_act(
     slope: float = 0.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + leaky_relu(batch_norm(x), slope)` for `x` of shape (N, C, ...).
+    """`residual + leaky_relu(batch_norm(x), slope)`, keeping only x for backward.
 
-    Slope 0 is ReLU and 1 is no activation. As in `F.batch_norm`, training uses the batch's statistics and
-    moves the running ones, if given, towards them in place.
+    Args:
+        x: (N, C, ...). The kernels run when the channels are innermost in memory.
+        weight: (C,), or None for ones.
+        bias: (C,), or None for zeros.
+        running_mean: (C,). In training it may be None, and otherwise moves in place, as in `F.batch_norm`.
+        running_var: (C,), likewise.
+        training: Whether to normalise by the batch's statistics.
+        momentum: How far the running statistics move.
+        eps: Added to the variance.
+        slope: Of the leaky ReLU: 0 is ReLU, and 1 is no activation.
+        residual: Shaped as x.
+
+    Returns:
+        A tensor shaped as x.
+
+    Example:
+        >>> x = torch.randn(4, 32, 8, 8).to(memory_format=torch.channels_last)
+        >>> y = fastvp.ops.batch_norm_act(x, None, None, None, None, training=True, residual=x)
     """
     check_batch(
         x, training, residual, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
@@ -158,9 +174,8 @@ def batch_norm_act(
     implementation = BATCH_NORM_ACT.choose(x)
     if implementation == "reference" or x.numel() == 0:
         if x.is_cpu and x.stride(1) != 1 and not reference_only():
-            x = (
-                x.contiguous()
-            )  # PyTorch's CPU kernel for other strides takes several times as long as the copy
+            # PyTorch's CPU kernel for other strides takes several times as long as the copy.
+            x = x.contiguous()
         return reference.batch_norm_act(
             x, weight, bias, running_mean, running_var, training, momentum, eps, slope, residual
         )

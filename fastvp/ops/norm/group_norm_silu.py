@@ -37,7 +37,11 @@ def _forward(
     upscale: int,
     path: NormPath,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the moments that standardise x, and each shifted channel's mean less its group's."""
+    """Returns the result, then for backward the moments and the offsets.
+
+    The passes know only channels. So each channel gets its group's variance, and a mean that already takes the
+    shift into account. An offset is how far a shifted channel's mean lies from its group's.
+    """
     x = x.contiguous()
     moments = path.moments(x)
     mean, var = moments
@@ -110,11 +114,24 @@ def group_norm_silu(
     upscale: int = 1,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + silu(group_norm(shuffle(x + shift)))`, from (N, u * u * C, H, W) to (N, C, u * H, u * W).
+    """`residual + silu(group_norm(shuffle(x + shift)))`, keeping only x for backward.
 
-    `shift` has one value for each of x's channels: the bias of the convolution that made x. With `upscale`
-    u above 1, channel `(i * u + j) * C + c` of x gives pixel (i, j) of each u x u cell of channel c.
-    The result has x's dtype, under autocast too.
+    Args:
+        x: (N, u * u * C, H, W). The kernels run when the channels are innermost in memory.
+        groups: Divides C.
+        weight: (C,).
+        bias: (C,).
+        eps: Added to the variance.
+        shift: (u * u * C,): the bias of the convolution that made x.
+        upscale: u. Channel `(i * u + j) * C + c` of x gives pixel (i, j) of each u x u cell of channel c.
+        residual: Shaped as the result.
+
+    Returns:
+        (N, C, u * H, u * W) in x's dtype, under autocast too.
+
+    Example:
+        >>> x = torch.randn(4, 32, 8, 8).to(memory_format=torch.channels_last)
+        >>> y = fastvp.ops.group_norm_silu(x, 2, torch.ones(32), torch.zeros(32))
     """
     check_tensor("x", x, ("N", "C", "H", "W"))
     if upscale < 1 or x.shape[1] % upscale**2:
