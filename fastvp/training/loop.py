@@ -8,6 +8,7 @@ from contextlib import closing
 import torch
 from torch import Tensor, nn
 
+from fastvp.data import to_float
 from fastvp.models.base import VideoPredictor
 from fastvp.models.checkpoint.edits import unwrapped, why_not_saved
 from fastvp.runs.folder import LAST, Record, RunFolder
@@ -16,6 +17,7 @@ from fastvp.runs.settings import Settings
 from fastvp.runs.state import Status
 from fastvp.runtime.precision import autocast, dtype_name
 from fastvp.training.batches import Batches
+from fastvp.training.compiling import compile_kernels
 from fastvp.training.corpus import Corpus
 from fastvp.training.datasets import derive_seed
 from fastvp.training.evaluation import evaluating
@@ -120,6 +122,8 @@ class Training:
     def run(self, save_every: int | None = None) -> Status:
         """Train to the end. `save_every` steps between saves replaces the rule by the clock."""
         first, start = self.processes.is_first, self.status.step
+        if self.is_standard and start < self.total:
+            self._compile()
         with Display(first, start / self.total) as display:
             display.say(self._plan())
             if first and start:  # a kill may have come between the state and the checkpoints
@@ -142,6 +146,14 @@ class Training:
         self._share(self.model.buffers())
         self.model.eval().zero_grad()
         return self.status
+
+    def _compile(self) -> None:
+        """Compile the kernels of one pass of a step."""
+        count = math.ceil(len(self.batches.slots) / self.recipe.accumulate)
+        clips = to_float(self.clips.batch([0] * count).to(self.processes.device))
+        compile_kernels(
+            self.model, clips, self.settings.model.in_frames, self.step.dtype, self.processes.is_first
+        )
 
     def _seed_step(self) -> None:
         """Dropout and the like depend on the step, so that they are the same after resuming."""

@@ -65,7 +65,8 @@ def _join_group(device: torch.device) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     local = local_processes()
     nodes = int(os.environ["WORLD_SIZE"]) // local
-    Fabric(device.type, "ddp", local, nodes, plugins=[TorchElasticEnvironment()]).launch()
+    plugins = [TorchElasticEnvironment()]
+    Fabric(accelerator=device.type, strategy="ddp", devices=local, num_nodes=nodes, plugins=plugins).launch()
     atexit.register(_leave_group)
 
 

@@ -47,13 +47,14 @@ class Display:
         """Print a line, above the bar if there is one."""
         self.console.print(text)
 
-    def update(self, done: float, text: str, clips: int) -> None:
-        """Show the fraction `done` and `text`, with the speed. `clips` is how many the whole job has."""
+    def update(self, done: float, text: str, clips: int | None = None) -> None:
+        """Show the fraction `done` and `text`, with the speed. `clips` is how many the whole job has, if any."""
         now = time.monotonic()
         began, start = self.first = self.first or (now, done)
         if done > start and now > began:
             speed = (done - start) / (now - began)
-            text += f"  {speed * clips:,.1f} clips/s  {timedelta(seconds=round((1 - done) / speed))} left"
+            text += f"  {speed * clips:,.1f} clips/s" if clips else ""
+            text += f"  {timedelta(seconds=round((1 - done) / speed))} left"
         if self.live:
             self.bar.update(self.task, completed=done, description=text)
         elif now - self.printed[0] > SECONDS_BETWEEN_LINES or int(10 * done) > int(10 * self.printed[1]):

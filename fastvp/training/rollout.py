@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from fastvp.models.base import VideoPredictor
+from fastvp.models.checkpoint.edits import unwrapped
 
 
-def _one_pass(model: nn.Module, frames: Tensor, targets: Tensor) -> Tensor:
-    predicted = model(frames)
+def _call(model: nn.Module, frames: Tensor, targets: Tensor, *horizon: int) -> Tensor:
+    predicted = model(frames, *horizon)
     if not isinstance(predicted, Tensor):
         raise ValueError(f"the model must return a tensor of frames; got a {type(predicted).__name__}")
     if frames.dim() == 5 and predicted.dim() == 4:  # one frame, with no axis for time
@@ -34,11 +35,13 @@ def roll_out(model: nn.Module, frames: Tensor, targets: Tensor, missing: Tensor 
     Returns:
         A tensor of the targets' shape.
     """
-    passes = [_one_pass(model, frames, targets)]
+    if missing is None and isinstance(model, VideoPredictor) and model.has_own_forward():
+        return _call(model, frames, targets, targets.shape[1])  # its own rollout encodes each frame once
+    passes = [_call(model, frames, targets)]
     if passes[0].shape == targets.shape:
         return passes[0]
     count, horizon = passes[0].shape[1], targets.shape[1]
-    if count > horizon and not isinstance(getattr(model, "_orig_mod", model), VideoPredictor):
+    if count > horizon and not isinstance(unwrapped(model), VideoPredictor):
         raise ValueError(
             f"the model predicts {count} frames, and there are targets for {horizon}; "
             f"give it as many (out_frames={count} in fit)"
@@ -46,7 +49,7 @@ def roll_out(model: nn.Module, frames: Tensor, targets: Tensor, missing: Tensor 
     while sum(part.shape[1] for part in passes) < horizon:
         latest = passes[-1] if missing is None else passes[-1].masked_fill(missing, 0)
         frames = torch.cat([frames, latest], 1)[:, -frames.shape[1] :]
-        passes.append(_one_pass(model, frames, targets))
+        passes.append(_call(model, frames, targets))
     return torch.cat(passes, 1)[:, :horizon]
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastvp.data import Clips, Dataset
+from fastvp.data import Clips, Dataset, to_float
 from fastvp.metrics.perceptual import Unavailable, load_lpips
 from fastvp.models.base import VideoPredictor
 from fastvp.runtime.memory import memory_advice
 from fastvp.runtime.precision import dtype_name
+from fastvp.training.compiling import compile_kernels
 from fastvp.training.evaluation import measure_field, score
 from fastvp.training.processes import Processes
 from fastvp.training.progress import Display
@@ -78,10 +79,14 @@ class Scoring:
                     data.scale,
                     lambda done: ranging.update(done, f"read {done:.0%}", count),
                 )
+        with memory_advice(device, f"To use less: {advice}"), torch.no_grad():
+            sample = to_float(clips.batch([0] * min(batch_size, count)).to(device))
+            compile_kernels(model.to(device), sample, config.in_frames, self.dtype, shown)
+            del sample
         with Display(shown) as display, memory_advice(device, f"To use less: {advice}"):
             scores = score(
                 self.processes,
-                model.to(device),
+                model,
                 clips,
                 range(count),
                 in_frames=config.in_frames,

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("tensorboard")
 
-from fastvp.models.mmvp.model import MMVP
+from fastvp.models.mmvp.frame_networks import Encoder
 from fastvp.runtime import memory
 from fastvp.runtime.memory import available
 from tests.training.support import fastvp, train
@@ -25,7 +25,7 @@ def exhaust_gpu(*_):
 def test_each_command_names_what_to_change(footage, run, tmp_path, monkeypatch, place, exhaust):
     pytest.importorskip("matplotlib")
     with monkeypatch.context() as patch:
-        patch.setattr(MMVP, "predict", exhaust)
+        patch.setattr(Encoder, "forward", exhaust)
         with pytest.raises(
             MemoryError, match=f"{place} memory.*--recompute.*--accumulate.*--size .now 32x32"
         ):

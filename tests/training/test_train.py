@@ -274,3 +274,16 @@ def test_a_log_of_the_users_own_is_kept(footage, tmp_path):
 def test_no_option_is_dropped(footage, tmp_path, extra):
     with pytest.raises(ValueError, match=r"--data|unknown setting 'out'|lr is set twice"):
         app([*training(footage, tmp_path), *extra], standalone_mode=False)
+
+
+def test_compiling_ahead_leaves_no_trace_in_the_run(footage, run, tmp_path, monkeypatch, capsys):
+    def compile_ahead(one_pass, device, progress):
+        one_pass()
+        progress(1, 2)
+
+    monkeypatch.setattr("fastvp.training.compiling.checks_kernels", lambda _: True)
+    monkeypatch.setattr("fastvp.training.compiling.compile_ahead", compile_ahead)
+    train(footage, tmp_path)
+    assert_same_run(tmp_path, run)
+    fastvp("eval", tmp_path, "--no-lpips")
+    assert capsys.readouterr().out.count("compiled 1/2 kernels") == 2
