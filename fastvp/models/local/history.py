@@ -13,10 +13,10 @@ _STILL = 1e-3
 
 
 class History(NamedTuple):
-    """The past, laid out on the next frame's pixels. Flows are in pixels of the half-size grid.
+    """The past, laid out on the next frame's pixels. Flows but the first are in pixels of the half-size grid.
 
     Attributes:
-        flow: (B, 2, H/2, W/2): where each pixel is in the last frame, if everything keeps its velocity.
+        flow: (B, 2, H, W): where each pixel is in the last frame, if everything keeps its velocity.
         step_back: (B, 2, H/2, W/2): from there to the frame before.
         aligned: (B, 2, H/2, W/2): the last frame and the one before, in grey, read at those places.
         activity: (B, 1, H/2, W/2): 0 where the last two frames agree, and near 1 where they differ.
@@ -38,7 +38,7 @@ def log_error(error: Tensor) -> Tensor:
 
 
 class Historian(nn.Module):
-    """Maps grey frames (B, T, H/2, W/2) and the tracker's flows (B, T-1, 2, H/2, W/2) to their `History`.
+    """Maps grey frames (B, T, H/2, W/2), the tracker's flows and the last flow's detail to their `History`.
 
     Attributes:
         directions: The K of `History.directions`.
@@ -48,11 +48,10 @@ class Historian(nn.Module):
     def __init__(self, frames: int) -> None:
         super().__init__()
         steps = frames - 1
-        measured = steps + 3
-        self.directions, self.cues = measured + 2, 3 * measured + 2 * steps + steps**2 + 3
+        self.directions, self.cues = steps + 6, steps**2 + 4 * steps + 15
         self.blur = Blur(1, 2, 3, 3, 3, 2, 1)
 
-    def forward(self, grey: Tensor, flows: Tensor) -> History:
+    def forward(self, grey: Tensor, flows: Tensor, detail: Tensor) -> History:
         greys, steps = grey.split(1, 1)[::-1], flows.unbind(1)[::-1]  # newest first
         flow, overtaking = self._carry_forward(steps[0])
         place, aligned, velocities = flow, [], []
@@ -65,29 +64,62 @@ class Historian(nn.Module):
 
         # How well the tracker did, how much changed, and what repeating the motion would have missed last time.
         frames, count = torch.cat(greys, 1), len(steps)
+        slopes = gradients(aligned[0])
         changes = (frames[:, :-1] - frames[:, 1:]).abs()
         trial = warp(torch.cat([changes[:, :1], (greys[0] - warp(greys[1], steps[1])).abs()], 1), flow)
-        errors = halve(torch.cat([changes, path[:, :-1] - path[:, 1:], gradients(aligned[0])], 1).abs())
+        errors = halve(torch.cat([changes, path[:, :-1] - path[:, 1:], slopes], 1).abs())
         change, miss = self.blur(halve(trial)).split(1, 1)
         activity = change * change / (change * change + _STILL**2)
 
         coarse = halve(torch.cat([flow, overtaking, steps[0], *velocities], 1)).unflatten(1, (-1, 2))
         mean, overtaking, in_place, past = coarse.split([1, 1, 1, count], 1)
         smooth = self.blur.inside(mean[:, 0])[:, None]
-        measured = torch.cat(
-            [mean, overtaking, in_place - mean, smooth - mean, past[:, :-1] - past[:, 1:]], 1
-        )
+        offsets = [overtaking, in_place - mean, smooth - mean]
+        measured = torch.cat([mean, *offsets, past[:, :-1] - past[:, 1:]], 1)
         speeds = (squared_length(measured) + 1e-4).sqrt()
-        agreement = self.blur((past[:, :, None] * past[:, None]).sum(3).flatten(1, 2))
+        agreement, momentum = self._compare(past, slopes)
         cues = [
-            0.3 * (measured * speeds.rsqrt()).flatten(1, 2),
-            0.5 * speeds[:, :, 0].log() + 1,
+            0.3 * (measured[:, :4] * speeds[:, :4].rsqrt()).flatten(1, 2),
+            0.5 * speeds[:, :4, 0].log() + 1,
             log_error(errors),
-            agreement / (agreement[:, :: count + 1].mean(1, keepdim=True) + 1e-3),
+            agreement,
             3 * (log_error(miss) - log_error(change)),
         ]
-        directions = self._directions(measured, speeds)
-        return History(flow, velocities[0], path[:, :2], double(activity), directions, torch.cat(cues, 1))
+        directions = self._directions(measured, speeds, (momentum[:, None] - 1) * mean)
+        fine = double(2 * flow)
+        return History(
+            fine + warp(detail, fine),
+            velocities[0],
+            path[:, :2],
+            double(activity),
+            directions,
+            torch.cat(cues, 1),
+        )
+
+    def _compare(self, velocities: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """Cues of how steady the motion has been around each cell, and the share of it that has carried over.
+
+        Only a velocity's part along the slope of the brightness counts. The rest leaves no mark on the frames,
+        so its measure is noise.
+        """
+        count = velocities.shape[1]
+        xx, yy, xy = halve(torch.cat([slopes * slopes, slopes[:, :1] * slopes[:, 1:]], 1)).split(1, 1)
+        x, y = velocities.unbind(2)
+        products = x[:, None] * (xx * x + xy * y)[:, :, None] + y[:, None] * (xy * x + yy * y)[:, :, None]
+        sums = self.blur(torch.cat([products.flatten(1, 2), xx + yy], 1))
+        products = sums[:, :-1] / (sums[:, -1:] + 1e-6)
+        squares, successive = products[:, :: count + 1], products[:, 1 :: count + 1]
+        accelerations = squares[:, :-1] + squares[:, 1:] - 2 * successive
+        sizes = (torch.cat([squares, accelerations], 1).abs() + 1e-4).log()
+        energy = squares.mean(1, keepdim=True) + 1e-4
+        momentum = successive.mean(1, keepdim=True) / energy
+        cues = [
+            products / energy,
+            0.25 * sizes[:, :1] + 1,
+            0.5 * (sizes[:, 1:] - sizes[:, :1]),
+            2 * momentum - 1,
+        ]
+        return torch.cat(cues, 1), momentum.clamp(0, 1)
 
     def _carry_forward(self, flow: Tensor) -> tuple[Tensor, Tensor]:
         """The last flow, moved along itself to the next frame's pixels, and how it differs where things meet.
@@ -101,8 +133,8 @@ class Historian(nn.Module):
         return 0.5 * (staying + covered), covered - staying
 
     @staticmethod
-    def _directions(measured: Tensor, speeds: Tensor) -> Tensor:
-        """The measured vectors and the two axes, with lengths that the latest motion bounds.
+    def _directions(measured: Tensor, speeds: Tensor, braking: Tensor) -> Tensor:
+        """The measured vectors, `braking` and the two axes, with lengths that the latest motion bounds.
 
         Without the bound, the meaningless flow across a scene cut would move a still picture.
         """
@@ -110,4 +142,4 @@ class Historian(nn.Module):
         shrink = bound * (speeds * speeds + bound * bound).rsqrt()
         axes = torch.eye(2, dtype=measured.dtype, device=measured.device)[..., None, None]
         length = speeds[:, :1] + (speeds * shrink)[:, 4:5]
-        return torch.cat([measured * shrink, 0.3 * length * axes], 1)
+        return torch.cat([measured * shrink, braking, 0.3 * length * axes], 1)

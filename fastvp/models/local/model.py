@@ -85,7 +85,8 @@ class LocalMMVP(VideoPredictor):
 
     def _history(self, memory: Memory) -> History:
         with exact(memory.grey):
-            return self.historian(memory.grey, memory.flows)
+            detail = self.tracker.detail(memory.frames.detach().mean(2), memory.flows[:, -1])
+            return self.historian(memory.grey, memory.flows, detail)
 
     def _motion(self, frames: Tensor) -> Motion:
         self.check_frames(frames)

@@ -81,7 +81,7 @@ class MotionPredictor(nn.Module):
         directions = history.directions
         correction, spread = (weights.to(directions.dtype) * directions[:, None]).sum(2).unbind(1)
         spread = spread + 0.2 * directions[:, 0] + 0.3 * directions[:, 4]  # a spread of zero has no gradient
-        flow = double(2 * history.flow + double(2 * correction))
+        flow = history.flow + double(double(2 * correction))
         return Motion(flow, double(double(2 * spread)), self.context(hidden))
 
 
@@ -113,7 +113,7 @@ class Composer(nn.Module):
         with exact(last):
             moved = warp(last, motion.flow, "bicubic")
             smeared = warp(last, motion.flow + motion.spread) + warp(last, motion.flow - motion.spread)
-            older = warp(before, motion.flow + double(2 * history.step_back), "bicubic")
+            older = warp(before, motion.flow.detach() + double(2 * history.step_back), "bicubic")
             soft = self.blur.inside(moved)
             half = halve(soft)
             half_soft = self.blur.inside(half)

@@ -54,10 +54,15 @@ class Tracker(nn.Module):
             flow = double(2 * flow)
             if level >= _FINEST_SEARCH:
                 flow = flow + self._search(now, warp(before, flow), radius=2)
-            else:
+            elif level > 1:
                 flow = self._refine(now, before, flow)
             flow = self._adopt(now, before, flow)
         return self._refine(*pairs[1], flow).unflatten(0, (grey.shape[0], grey.shape[1] - 1))
+
+    def detail(self, grey: Tensor, flow: Tensor) -> Tensor:
+        """What to add, at full size, to the half-size `flow` of the second of two frames (B, 2, H, W)."""
+        flow = double(2 * flow)
+        return self._refine(grey[:, 1:], grey[:, :1], flow) - flow
 
     def _search(self, now: Tensor, before: Tensor, radius: int) -> Tensor:
         """The expected displacement under a softmax over each pixel's window, which favours short ones."""
