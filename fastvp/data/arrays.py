@@ -108,22 +108,28 @@ def _blocks(
                     yield block.transpose(permutation).reshape(-1, *frame)[skip:]
 
 
-def times_of(array: Array, axes: str) -> np.ndarray | None:
-    """The times along T as they are stored, if the file gives any that differ."""
+def _timeline(array: Array, axes: str) -> tuple[list[int] | None, list[float]]:
+    """The places along T in order of time, unless they are stored so, and their times, if the file has any."""
     labelled = "T" in axes and array.labels[axes.index("T") :].startswith("T")
-    return array.times if labelled and array.times is not None and np.ptp(array.times) != 0 else None
+    if not labelled or array.times is None or (len(array.times) > 1 and np.ptp(array.times) == 0):
+        return None, []
+    times = np.nan_to_num(array.times, nan=-np.inf)
+    if (np.diff(array.times) < 0).any() and len(np.unique(times)) == len(times):
+        return times.argsort().tolist(), np.sort(times).tolist()
+    return None, times.tolist()
+
+
+def dates_of(array: Array, axes: str) -> list[float]:
+    """The time of each frame as it is read, in seconds since 1970; or none."""
+    return _timeline(array, axes)[1] if array.dated else []
 
 
 def array_video(name: str, array: Array, axes: str, convert: Convert, like: Part) -> Video:
     """An array as a video, with a part like `like` for each clip and each stretch between gaps in time."""
     sizes = _sizes(array, axes)
     clips, length = sizes["N"], sizes["T"]
-    order, unbroken = None, [Part(0, length)]
-    if (times := times_of(array, axes)) is not None:
-        if len(np.unique(times)) == length and (np.diff(times) < 0).any():
-            order = times.argsort().tolist()
-        known = np.nan_to_num(times[order] if order else times, nan=-np.inf)
-        unbroken = stretches(known.tolist(), timed=True)
+    order, times = _timeline(array, axes)
+    unbroken = stretches(times, timed=True) if times else [Part(0, length)]
 
     def read(start: int) -> Frames:
         for block in _blocks(array, axes, start, order):
@@ -143,6 +149,23 @@ def array_video(name: str, array: Array, axes: str, convert: Convert, like: Part
         precut=clips > 1,
         depth=partial(depth_of, array.dtype),
     )
+
+
+def joined_video(name: str, arrays: Sequence[Oriented], convert: Convert, like: Part) -> Video:
+    """Arrays of one clip each, end to end, with a part like `like` for each stretch between gaps in their dates."""
+    videos = [array_video(name, array, axes, convert, like) for array, axes in arrays]
+
+    def read(start: int) -> Frames:
+        for video in videos:
+            if start < (video.length or 0):
+                yield from video.read(max(0, start))
+            start -= video.length or 0
+
+    length = sum(video.length or 0 for video in videos)
+    dates = [date for oriented in arrays for date in dates_of(*oriented)]
+    unbroken = stretches(dates, timed=True) if len(dates) == length else [Part(0, length)]
+    parts = [replace(like, start=part.start, stop=part.stop) for part in unbroken]
+    return Video(name, [array.file for array, _ in arrays], read, length, parts, depth=videos[0].depth)
 
 
 def series_video(name: str, series: Series[tuple[Oriented, Convert]]) -> Video:

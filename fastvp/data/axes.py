@@ -111,7 +111,8 @@ def _by_shape(array: Array, channels: int, one_of_many: bool) -> list[str]:
     if len(shape) == 3:
         if one_of_many and shape[2] <= 4 < min(shape[:2]):
             return ["HWC"]
-        if shape[0] == shape[1] != shape[2] or (array.column_major and shape[1] != shape[2]):
+        is_strip = shape[2] > 4 * max(shape[:2]) and max(shape[:2]) <= 2 * min(shape[:2])
+        if shape[0] == shape[1] != shape[2] or is_strip or (array.column_major and shape[1] != shape[2]):
             return ["HWT"] if array.column_major and time_last and shape[0] == shape[1] else ["THW", "HWT"]
         if one_of_many and 1 < shape[0] == channels:
             return ["THW", "CHW"]
@@ -137,4 +138,4 @@ def _may_be_time_first(array: Array) -> bool:
         along_first, along_second = (np.abs(np.diff(sample, axis=axis)).mean() for axis in (0, 1))
         if max(along_first, along_second) > 2 * min(along_first, along_second):
             return bool(along_first < along_second)
-    return first >= 5 and second >= 20 * first
+    return first >= 5 and second >= max(100, 10 * first)

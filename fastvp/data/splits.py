@@ -12,7 +12,7 @@ from fastvp.data.options import DataOptions
 from fastvp.data.source import Part, Source, Video
 
 _ROOM = 30  # short footage is cut so that clips of up to this length fit on both sides wherever they can
-_SHORTEST = 5  # a shorter video gives no preset a clip, so it is never held out
+SHORTEST = 5  # a shorter video gives no preset a clip, so it is never held out
 _FEW = 20  # with fewer videos than this, their lengths count in choosing which to hold out
 _SHARE = {"test": 10, "val": 20}  # one video in so many
 
@@ -120,7 +120,7 @@ def _choose_units(pool: list[Run], split: str, seed: int) -> set[str]:
     for run in pool:
         lengths[run.unit] = max(lengths[run.unit], len(run))
     ranked = sorted(lengths.values(), reverse=True)
-    shortest = _SHORTEST if ranked[0] >= _SHORTEST else 0
+    shortest = SHORTEST if ranked[0] >= SHORTEST else 0
     order = sorted(
         (unit for unit, length in lengths.items() if length >= shortest),
         key=lambda unit: hashlib.sha256(f"{seed}/{unit}".encode(errors="replace")).digest(),
@@ -138,7 +138,7 @@ def _choose_units(pool: list[Run], split: str, seed: int) -> set[str]:
 
 def frames_needed(length: int) -> int:
     """How long a single video must be for `_last_frames` to leave a training clip and a test clip."""
-    return 2 * max(length, _SHORTEST) + 1 if length <= _ROOM else 10 * length
+    return 2 * max(length, SHORTEST) + 1 if length <= _ROOM else 10 * length
 
 
 def _last_frames(pool: list[Run], split: str) -> tuple[list[Run], list[Run]]:
@@ -154,7 +154,7 @@ def _last_frames(pool: list[Run], split: str) -> tuple[list[Run], list[Run]]:
         count = min(
             max(_ROOM, (stop - start) // 10), rest // 2 if split == "test" else min(rest // 3, rest - _ROOM)
         )
-        if count < _SHORTEST:
+        if count < SHORTEST:
             kept += runs
             continue
         edge = stop - count

@@ -102,14 +102,22 @@ class _Clock:
     def __init__(self, first_steps: list[int]) -> None:
         self._steps = deque([statistics.median_low(first_steps)] * _RECENT if first_steps else [], _RECENT)
         self._time: int | None = None
+        self._behind = 0
 
     def jumps_to(self, time: int | None) -> bool:
         before, self._time = self._time, time
         if before is None or time is None or time == before or not self._steps:
             return False
-        usual = statistics.median_low(self._steps)
-        self._steps.append(abs(time - before))
-        return abs(time - before) > _GAP * usual
+        step, usual = time - before, statistics.median_low(self._steps)
+        if (
+            -_RECENT * usual < step < 0
+        ):  # FFmpeg guesses most times in an MPEG file, and makes up for slips later
+            self._behind += usual - step
+            return False
+        made_up = max(0, min(self._behind, step - usual))
+        self._behind -= made_up
+        self._steps.append(abs(step - made_up))
+        return self._steps[-1] > _GAP * usual
 
 
 def decode(file: Path) -> Iterator[tuple[np.ndarray, int] | Unreadable | Gap]:

@@ -127,6 +127,27 @@ def test_one_field_a_file_is_ordered_by_its_own_time(tmp_path, dims):
     assert np.array_equal(every(clips(tmp_path))[..., 0], [KELVIN[n : n + 5] for n in (0, 1, 2, 7)])
 
 
+def test_files_too_short_for_a_clip_are_joined_by_their_dates(tmp_path):
+    for name, n, day in (("c", 0, 0), ("a", 4, 1), ("b", 8, 5)):
+        netcdf(tmp_path / f"{name}.nc", KELVIN[n : n + 4], hours=24 * day + np.arange(0, 24, 6))
+    assert np.array_equal(every(clips(tmp_path))[..., 0], [KELVIN[n : n + 5] for n in range(4)])
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "times"),
+    [
+        ("step", "hours", np.r_[0:10, 12:22]),
+        ("time", "", np.r_[20200127:20200132, 20200201:20200206, 20200301:20200311]),
+    ],
+)
+def test_durations_and_written_dates_show_gaps_too(tmp_path, name, units, times):
+    file = netcdf(tmp_path / "a.nc", KELVIN, (name, "lat", "lon"))
+    with netCDF4.Dataset(file, "a") as root:
+        root.createVariable(name, "i4", (name,))[:] = times
+        root[name].units = units
+    assert len(clips(file)) == 12
+
+
 def test_a_year_in_the_name_is_not_weatherbench(tmp_path):
     for year in (2015, 2016, 2021):
         netcdf(tmp_path / f"radar_{year}.nc", KELVIN - 270 + year % 3)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fastvp.data import open_video, read_frames
+from fastvp.data.videos import _Clock
 from tests.data.layouts import pan, write_video
 from tests.data.support import error, frames_of, load
 
@@ -75,6 +76,12 @@ def test_dropped_frames_end_clips_and_leave_the_rate(tmp_path, name, codec):
 def test_uneven_timing_is_no_gap(tmp_path):
     file = timed(tmp_path / "a.mkv", np.cumsum([2, 3] * 10), rate=60)
     assert len(load(file, split="test").test) == 16
+
+
+def test_a_clock_that_slips_back_and_recovers_has_no_gap():
+    clock = _Clock([10])
+    times = [0, 10, 20, 10, 20, 30, 60, 70, 100, 110, -900]
+    assert [time for time in times if clock.jumps_to(time)] == [100, -900]
 
 
 def test_dv_has_its_true_rate_and_pixel_aspect(tmp_path):

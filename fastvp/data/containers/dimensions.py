@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ _NAMES = {
     "N": r"number|members?|ens(emble)?(_member)?|reali[sz]ation|samples?|batch|clips?|events?|trajectory",
     "Z": r"n?z|.*lev(el)?s?|depth.*|height.*|alt(itude)?|pressure|isobaric.*|bottom_top.*|layers?|elevation",
 }
+_DURATION = r"s|h|(nano|micro|milli)?seconds?|minutes?|hours?|days?"  # the units of a forecast's steps
 _CF_AXES = {"T": "T", "Y": "H", "X": "W", "Z": "Z"}
 
 
@@ -51,15 +53,15 @@ def described(array: Array, dimensions: Sequence[str], coordinates: Sequence[Coo
     if len(axes) > 1:
         return array
     candidates = along[axes[0]] if axes else [c for c in coordinates if not c.dimensions and c.is_dated]
-    candidates = [c for c in candidates if c.is_dated or _named(c.name) == "T"]
+    candidates = [c for c in candidates if c.is_dated or c.name in axes or _named(c.name) == "T"]
     if not candidates:
         return array
     # A forecast's time of issue is not the time that it shows.
     clock = min(candidates, key=lambda c: (c.name not in axes, "ref" in c.name, "valid" not in c.name))
     times = np.atleast_1d(clock.values())
-    if times.dtype.kind not in "iuf" or np.isnan(times).all() or "%" in clock.text("units"):
+    if times.dtype.kind not in "iuf" or np.isnan(times).all():
         return array
-    seconds = _seconds(clock, times)
+    seconds = _seconds(clock, times) if clock.is_dated else _written_out(times)
     return replace(
         array, times=times.astype(float) if seconds is None else seconds, dated=seconds is not None
     )
@@ -80,8 +82,23 @@ def _label(dimension: str, coordinates: list[Coordinate]) -> str:
             if own.is_dated
             else {"north": "H", "east": "W"}.get(own.text("units").rpartition("_")[2], _named(dimension))
         )
+    if own and re.fullmatch(_DURATION, own.text("units")):
+        return "T"
     label = _named(dimension)
     return "T" if label == "?" and any(c.is_dated for c in coordinates) else label
+
+
+def _written_out(times: np.ndarray) -> np.ndarray | None:
+    """Dates that are stored as numbers, such as 20210630 or 20210630.5, in seconds since 1970; or None."""
+    digits = len(f"{times[0]:.0f}")
+    form = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}.get(digits)
+    if form is None or not 1800 <= times[0] / 10 ** (digits - 4) < 2200:
+        return None
+    try:
+        dates = [datetime.strptime(f"{time:.0f}", form).replace(tzinfo=UTC) for time in times // 1]
+    except ValueError:
+        return None
+    return np.array([date.timestamp() for date in dates]) + times % 1 * 86400
 
 
 def _seconds(clock: Coordinate, times: np.ndarray) -> np.ndarray | None:

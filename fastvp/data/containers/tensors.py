@@ -32,6 +32,8 @@ def _load(file: Path) -> dict[str, Tensor]:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError:
         raise ValueError("it holds objects other than tensors, and loading those could run code") from None
+    except (EOFError, LookupError, RuntimeError) as error:
+        raise ValueError("it is damaged, or not a PyTorch file") from error
     return dict(_tensors(content))
 
 

@@ -28,14 +28,14 @@ def find(request: Request) -> Source:
     source = Source("footage", videos)
     notes = source.notes
     add_arrays(request, source, stacks)
+    used = {file for video in videos for file in video.files}
+    if strays := [request.name(f) for f in request.files if f not in used and f.suffix.lower() in PICTURES]:
+        notes.append(f"skipped pictures that are not part of a video: {some(strays)}")
     if not videos:
         raise ValueError(
             f"found no video, numbered frames or array of frames at {request.path}"
             + (f": {some(notes)}" if notes else "")
         )
-    used = {file for video in videos for file in video.files}
-    if strays := [request.name(f) for f in request.files if f not in used and f.suffix.lower() in PICTURES]:
-        notes.append(f"skipped pictures that are not part of a video: {some(strays)}")
     for i, video in enumerate(videos):
         if len(video.parts) > 1 and not video.precut:
             gaps = some([video.frame_name(part.start) for part in video.parts[1:]], 3)

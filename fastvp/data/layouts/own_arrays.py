@@ -11,7 +11,9 @@ from fastvp.data.arrays import (
     array_video,
     choose_arrays,
     converters,
+    dates_of,
     is_one_frame,
+    joined_video,
     sequences_of,
     series_video,
 )
@@ -20,6 +22,7 @@ from fastvp.data.containers import open_arrays
 from fastvp.data.filetypes import ARRAYS, MEDIA, SIDE_ARRAYS, VIDEOS, content_of
 from fastvp.data.ordering import Series, in_order
 from fastvp.data.source import Part, Request, Source, Unreadable, Video, some, split_named
+from fastvp.data.splits import SHORTEST
 from fastvp.data.values import Convert
 
 _Frame = tuple[Oriented, Convert]
@@ -52,11 +55,18 @@ def add_arrays(request: Request, source: Source, stacks: list[Path]) -> None:
     source.kind = "footage" if source.videos else "arrays"
     source.takes_array_options = True
     frames: list[_Frame] = []
+    pieces = defaultdict(list)
     for oriented, convert in zip(arrays, converters(arrays, request.options), strict=True):
-        if is_one_frame(*oriented):
+        array, axes = oriented
+        if is_one_frame(array, axes):
             frames.append((oriented, convert))
+        elif "N" not in axes and 0 < len(dates_of(array, axes)) < SHORTEST:  # such as a day of four forecasts
+            pieces[array.file.parent, array.key, convert].append(oriented)
         else:
             source.videos.append(_video(request, oriented, convert))
+    for (folder, key, convert), short in pieces.items():
+        short.sort(key=lambda oriented: dates_of(*oriented))
+        source.videos.append(joined_video(f"{request.name(folder)}[{key}]", short, convert, Part()))
     used = set()
     for name, series in _series(request, frames):
         source.videos.append(series_video(name, series))

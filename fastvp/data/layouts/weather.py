@@ -6,15 +6,12 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
-from fastvp.data.arrays import Oriented, array_video, choose_arrays, times_of, unit_range
+from fastvp.data.arrays import Oriented, array_video, choose_arrays, joined_video, unit_range
 from fastvp.data.axes import find_axes
 from fastvp.data.containers import open_arrays
 from fastvp.data.layouts.footage import by_folder
 from fastvp.data.options import DataOptions
-from fastvp.data.ordering import stretches
-from fastvp.data.source import Frames, Part, Request, Source, Unreadable, Video, some
+from fastvp.data.source import Part, Request, Source, Unreadable, Video, some
 
 _YEAR = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _NAME = re.compile(r".+_\d{4}_(5\.625|2\.8125|1\.40625)deg")
@@ -74,23 +71,7 @@ def _is_weatherbench(files: list[Path]) -> bool:
 def _joined(years: dict[int, Oriented], split: str | None, options: DataOptions) -> list[Video]:
     """Consecutive years as one video, so that clips cross New Year; or apart, if each holds several clips."""
     convert = unit_range(list(years.values()), options)
-    videos = [array_video(a.file.name, a, axes, convert, Part(split=split)) for a, axes in years.values()]
-    if any(video.precut for video in videos):
-        return videos
-
-    def read(start: int) -> Frames:
-        for video in videos:
-            yield from video.read(max(0, start))
-            start -= video.length or 0
-
-    length = sum(video.length or 0 for video in videos)
-    times = [np.sort(t) for a, axes in years.values() if a.dated and (t := times_of(a, axes)) is not None]
-    dated = len(times) == len(years)
-    parts = stretches(np.concatenate(times).tolist(), timed=True) if dated else [Part(0, length)]
+    if any("N" in axes for _, axes in years.values()):
+        return [array_video(a.file.name, a, axes, convert, Part(split=split)) for a, axes in years.values()]
     name = "-".join(map(str, sorted({min(years), max(years)})))
-    files = [array.file for array, _ in years.values()]
-    return [
-        Video(
-            name, files, read, length, [replace(part, split=split) for part in parts], depth=videos[0].depth
-        )
-    ]
+    return [joined_video(name, list(years.values()), convert, Part(split=split))]
