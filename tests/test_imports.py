@@ -74,7 +74,8 @@ def test_imports_run_one_way():
 def test_core_needs_no_extra_and_no_triton():
     script = """
 import sys
-for name in "triton lightning xarray netCDF4 zarr tifffile onnx av PIL h5py yaml matplotlib lpips scipy tensorboard".split():
+extras = "lightning xarray netCDF4 zarr tifffile onnx av PIL h5py yaml matplotlib lpips scipy tensorboard"
+for name in ["triton", *extras.split()]:
     sys.modules[name] = None
 import torch, fastvp, fastvp.cli
 model = fastvp.create_model("mmvp-ucf-mini", width=4)

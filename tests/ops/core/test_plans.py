@@ -1,6 +1,10 @@
 """Recording an operator's body and replaying it."""
 
+import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,3 +70,25 @@ def test_an_empty_grid_launches_nothing():
         for batch in (0, 3):
             kernels.Tiles().dots(*torch.zeros(2, batch, 1, 4, 4))
     assert [launch.grid for launch in launches] == [(3,)]
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or sys.platform != "linux", reason="stands in for Linux's driver"
+)
+def test_a_plan_hands_the_driver_what_triton_would_and_tells_binaries_apart_as_it_does(gxx, tmp_path):
+    include = Path(pytest.importorskip("triton").__file__).parent / "backends" / "nvidia" / "include"
+    source, driver = Path(__file__).with_name("triton_driver.c"), tmp_path / "libcuda.so.1"
+    flags = ["-x", "c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", include]
+    subprocess.run([gxx, *flags, source, "-o", driver], check=True)
+    folders = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
+    *launches, binaries = subprocess.check_output(
+        [sys.executable, "-m", "tests.ops.core.on_a_driver"],
+        env=os.environ | folders | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[3],
+        text=True,
+    ).splitlines()
+    assert len(launches) == 3 and len(set(launches)) == 1
+    assert launches[0].startswith("launch 3 2 1, 64 threads, stream 1234: ") and launches[0].endswith(
+        " 7 0.5"
+    )
+    assert binaries == "binaries 8 8 8"
