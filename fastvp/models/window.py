@@ -36,8 +36,8 @@ def keep_last(old: Tensor | None, new: Tensor, count: int) -> Tensor:
     if old is None or new.shape[1] >= count:
         return new if new.shape[1] <= count else new[:, new.shape[1] - count :]
     parts = [old[:, new.shape[1] - count :], new]
-    if new.dim() == 5 and new.stride(2) == 1:
-        return torch.cat([x.movedim(2, -1) for x in parts], 1).movedim(-1, 2)
+    if new.dim() >= 5 and new.stride(-3) == 1:
+        return torch.cat([x.movedim(-3, -1) for x in parts], 1).movedim(-1, -3)
     return torch.cat(parts, 1)
 
 
@@ -66,15 +66,19 @@ class Window:
         predict = self.model.predict_from if self.remembers else self.model.predict
         return crop_frames(predict(self.memory), self.height, self.width)
 
-    def passes(self, horizon: int) -> Iterator[Tensor]:
-        """The next `horizon` frames, a pass (B, T' or fewer, C, H, W) at a time. Each is fed back in."""
+    def passes(self, horizon: int, missing: Tensor | None = None) -> Iterator[Tensor]:
+        """The next `horizon` frames, a pass (B, T' or fewer, C, H, W) at a time.
+
+        Each is fed back in, with 0 where `missing` (B, C, H, W) is true.
+        """
         window, step = self, self.model.config.out_frames
         for done in range(0, horizon, step):
             frames = window.predict()
             yield frames[:, : horizon - done]
             if done + step < horizon:
+                frames = frames if missing is None else frames.masked_fill(missing[:, None], 0)
                 window = Window(self.model, frames, window)
 
-    def following(self, horizon: int) -> Tensor:
+    def following(self, horizon: int, missing: Tensor | None = None) -> Tensor:
         """The next frames (B, horizon, C, H, W)."""
-        return torch.cat(list(self.passes(horizon)), 1).contiguous()
+        return torch.cat(list(self.passes(horizon, missing)), 1).contiguous()

@@ -14,7 +14,9 @@ SIAM = dict(width=4, translator_width=4, expansion=2, blocks=1, in_frames=3)
 MODELS = {
     "unet": ("mmvp-ucf", MMVP),
     "direct": ("mmvp-kth", dict(MMVP, in_frames=3, out_frames=2, filter_block=False)),
+    "wide": ("mmvp-kth", dict(MMVP, in_frames=4, out_frames=1, motion_width=40)),
     "long": ("mmvp-kth", dict(MMVP, in_frames=2, out_frames=3)),
+    "local": ("mmvp-local", {}),
     "siam": ("siam-mnist", dict(SIAM, out_frames=2)),
 }
 
@@ -121,6 +123,8 @@ def subclass(method):
         lambda model: model.register_forward_hook(lambda _, __, y: 2 * y),
         lambda model: setattr(model.encoder, "stem", nn.Sequential(model.encoder.stem, Centred())),
         lambda model: model.filters[0].append(nn.BatchNorm2d(4, track_running_stats=False).eval()),
+        lambda model: model.predictor.pre1.register_forward_hook(lambda _, __, y: -y),
+        lambda model: setattr(model.encoder.stem, "padding_mode", "circular"),
         lambda model: model.train(),
         lambda model: model.load_state_dict(make().state_dict()),
     ],

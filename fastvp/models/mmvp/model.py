@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,9 @@ from fastvp.models.mmvp.frame_networks import Decoder, Down, Encoder, Enhancer, 
 from fastvp.models.mmvp.grids import from_grid, to_grid
 from fastvp.models.per_image import is_per_image, is_unwatched
 from fastvp.models.window import keep_last, pad_frames
-from fastvp.nn.fusion import fusion_enabled
+from fastvp.nn.fusion import fusable, fusion_enabled
 from fastvp.nn.layout import arrange_images
-from fastvp.nn.predictor.module import ConvNorm, MatrixPredictor
+from fastvp.nn.predictor.module import ConvNorm, Front, MatrixPredictor
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.composition.stream_compose import stream_compose
 from fastvp.ops.core.checks import check_tensor, compute_dtype
@@ -55,6 +55,7 @@ class Encoded(NamedTuple):
     dtype: torch.dtype  # of the frames
     filtered: bool = False
     past: Pair | None = None  # the motion matrices, if they are formed already
+    front: Front | None = None  # the fine ones after the predictor's first layers, likewise
 
 
 def _grid(x: Tensor) -> tuple[int, int]:
@@ -141,17 +142,29 @@ class MMVP(VideoPredictor):
         new, count = self._encode(frames), self.config.in_frames
         if is_per_image(self.filters, *_OWN_LAYERS) if memory is None else memory.filtered:
             new = self._filtered(new)
-        past, window = None, new
+        window = new
         if memory is not None:
             sources = _keep_last(memory.sources, new.sources, count)
             window = new._replace(sources=sources, features=_keep_last(memory.features, new.features, count))
-        if window.filtered and self._rows_at_once(window.features[0]) is None:
-            if memory is None or memory.past is None:
-                past = _past(window.features)
-            else:
-                newest = _keep_last(memory.features, new.features, frames.shape[1] + 1)
-                past = _keep_last(memory.past, _past(newest), count - 1)
-        return window._replace(past=past)
+        if not window.filtered or self._rows_at_once(window.features[0]) is not None:
+            return window
+        if memory is None or memory.past is None:
+            past = _past(window.features)
+            return window._replace(past=past, front=self._front(past[0], window, None))
+        newest = _past(_keep_last(memory.features, new.features, frames.shape[1] + 1))
+        front = memory.front and self._front(newest[0], window, memory.front)
+        return window._replace(past=_keep_last(memory.past, newest, count - 1), front=front)
+
+    def _front(self, newest: Tensor, window: Encoded, earlier: Front | None) -> Front | None:
+        """The stock predictor's work on each matrix alone, which inference does for the newest only."""
+        predictor: Any = self.predictor
+        if torch.is_grad_enabled() or not (
+            fusable(predictor, MatrixPredictor) and predictor.independent_rows
+        ):
+            return None
+        front = predictor.front(newest, _grid(window.features[0]), earlier)
+        joined = keep_last(earlier and earlier.images.data, front.images.data, self.config.in_frames - 1)
+        return front._replace(images=front.images._replace(data=joined))
 
     def predict_from(self, memory: Encoded) -> Tensor:
         memory = self._filtered(memory)
@@ -236,7 +249,12 @@ class MMVP(VideoPredictor):
         if rows is not None:
             return stream_compose(sources, features, partial(self._future, grid=grid), rows)
         past = encoded.past or _past(features)
-        future = self._future(past[0], grid)
+        predictor: Any = self.predictor
+        future = (
+            self._future(past[0], grid)
+            if encoded.front is None
+            else predictor.from_front(past[0], grid, encoded.front)
+        )
         resized = resize_matrices(future, grid, _grid(features[1]))
         return compose(sources[0], past[0], future), compose(sources[1], past[1], resized)
 

@@ -73,17 +73,28 @@ def _translate(layer: Layer, x: Feature) -> Feature:
     return Feature(y.movedim(3, -1).contiguous().movedim(-1, 3) if x.data.stride(3) == 1 else y)
 
 
-def _run_trunk(
-    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool
-) -> tuple[Feature, bool]:
-    """Run every layer but the head. Returns the head's input, and whether the layers ran lazily.
+class Front(NamedTuple):
+    """Matrices after the layers that take each one alone, `stem` to `down1`.
 
-    Lazy images are (B, T', R, C, h, w). Eager ones have the rows in the batch: (B R, T', 1, C, h, w).
+    Attributes:
+        images: (B, T - 1, R, C, h, w) if `lazy`. Otherwise the rows are in the batch: (B R, T - 1, 1, C, h, w).
+        lazy: Whether the layers leave their norms and activations pending.
     """
+
+    images: Feature
+    lazy: bool
+
+
+def _run_front(
+    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool, like: Front | None = None
+) -> Front:
+    """With `like`, the layers run as they did for it, so that the two can be joined in time."""
     x = logits.to(compute_dtype(logits)).unflatten(3, (1, *grid))
     lazy = layers.fusable() and is_ordinary(logits)
     recompute = recompute and lazy and torch.is_grad_enabled()
-    if lazy and not recompute:
+    if like is not None:
+        lazy = like.lazy
+    elif lazy and not recompute:
         width = layers.stem.conv.weight.shape[0]
         lazy = fuses(
             x, width, 1 if layers.translate is None else layers.translate.conv.weight.shape[0] // width
@@ -98,25 +109,42 @@ def _run_trunk(
         else:
             a = eager_stem(layers.stem, layers.pre1, Feature(x.transpose(1, 2).flatten(0, 1).unsqueeze(2)))
         a = run(layers.down1, run(layers.pre2, a))
-    a = run(layers.time1, a)
+    return Front(a, lazy)
+
+
+def _run_rest(layers: PredictorLayers, front: Front, grid: tuple[int, int]) -> Feature:
+    """Run the layers between the front and the head. The result is laid out as the front is, with T' frames."""
+    run = lazy_layer if front.lazy else eager_layer
+    a = run(layers.time1, front.images)
     if layers.translate is None:
         skip = _time_maximum(a)
     else:
         skip = a = _translate(layers.translate, a)
     y = run(layers.time2, run(layers.down2, a))
     y = run(layers.up1, y, (skip.data.shape[4], skip.data.shape[5]), skip)
-    return run(layers.up2, y, grid), lazy
+    return run(layers.up2, y, grid)
+
+
+def _run_trunk(
+    layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool
+) -> tuple[Feature, bool]:
+    """Run every layer but the head. Returns the head's input, and whether the layers ran lazily."""
+    front = _run_front(layers, logits, grid, recompute)
+    return _run_rest(layers, front, grid), front.lazy
+
+
+def _run_head(layers: PredictorLayers, embedding: Feature, lazy: bool, logits: Tensor) -> Tensor:
+    if lazy:
+        return lazy_layer(layers.head, embedding).data.flatten(3)
+    future = eager_layer(layers.head, embedding).data.flatten(3)
+    return future.squeeze(2).unflatten(0, (logits.shape[0], logits.shape[2])).transpose(1, 2)
 
 
 def predict_rows(
     layers: PredictorLayers, logits: Tensor, grid: tuple[int, int], recompute: bool = False
 ) -> Tensor:
     """Rows of the past logits (B, T - 1, R, N) to the same rows of the future's (B, T', R, N)."""
-    embedding, lazy = _run_trunk(layers, logits, grid, recompute)
-    if lazy:
-        return lazy_layer(layers.head, embedding).data.flatten(3)
-    future = eager_layer(layers.head, embedding).data.flatten(3)
-    return future.squeeze(2).unflatten(0, (logits.shape[0], logits.shape[2])).transpose(1, 2)
+    return _run_head(layers, *_run_trunk(layers, logits, grid, recompute), logits)
 
 
 def embed_rows(layers: PredictorLayers, logits: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -227,6 +255,15 @@ class MatrixPredictor(nn.Module):
         """Whether rows may be predicted a few at a time: no layer was changed or uses batch statistics."""
         layers = self.layers()
         return layers.fusable() and not any(layer.uses_batch() for layer in layers if layer is not None)
+
+    def front(self, logits: Tensor, grid: tuple[int, int], like: Front | None = None) -> Front:
+        """The work on any number of matrices (B, K, R, N) that a stream may keep, given `independent_rows`."""
+        return _run_front(self.layers(), logits, grid, False, like)
+
+    def from_front(self, logits: Tensor, grid: tuple[int, int], front: Front) -> Tensor:
+        """`forward`, given the front of its T - 1 matrices."""
+        layers = self.layers()
+        return _run_head(layers, _run_rest(layers, front, grid), front.lazy, logits)
 
     def forward(self, logits: Tensor, grid: tuple[int, int]) -> Tensor:
         """Rows of the past logits (B, T - 1, R, h * w) on a grid (h, w), to the future's (B, T', R, h * w)."""
