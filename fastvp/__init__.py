@@ -4,12 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from fastvp import nn, ops
 from fastvp.models.checkpoint.files import load, save
+from fastvp.models.local.config import LocalMMVPConfig
+from fastvp.models.local.model import LocalMMVP
 from fastvp.models.mmvp.config import MMVPConfig
 from fastvp.models.mmvp.model import MMVP
 from fastvp.models.presets import create_model, list_models
 from fastvp.models.siam.config import SIAMConfig
 from fastvp.models.siam.model import SIAM
 from fastvp.ops.core.dispatch import BackendError, backend
+from fastvp.ops.core.first_use import KernelWarning
 from fastvp.patching import PatchReport, patch, unpatch
 
 if TYPE_CHECKING:
@@ -22,6 +25,9 @@ __all__ = [
     "MMVP",
     "SIAM",
     "BackendError",
+    "KernelWarning",
+    "LocalMMVP",
+    "LocalMMVPConfig",
     "MMVPConfig",
     "PatchReport",
     "SIAMConfig",

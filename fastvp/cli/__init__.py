@@ -9,14 +9,14 @@ import typer
 from safetensors import SafetensorError
 from typer.core import TyperCommand
 
-from fastvp.cli import bench, doctor, evaluate, export, predict, train
+from fastvp.cli import bench, doctor, evaluate, export, predict, train, tune
 from fastvp.ops.core.dispatch import BackendError
 
 #: The modules that each extra of the package brings.
 EXTRAS = {
     "train": {
         *("lightning", "av", "PIL", "h5py", "yaml", "tensorboard", "matplotlib", "scipy"),
-        *("xarray", "netCDF4", "zarr", "tifffile"),
+        *("xarray", "netCDF4", "zarr", "tifffile", "imagecodecs"),
     },
     "export": {"onnx", "onnx_ir", "onnxruntime", "onnxscript"},
 }
@@ -45,6 +45,7 @@ app.command("eval", cls=_Command)(evaluate.evaluate)
 app.command(cls=_Command)(predict.predict)
 app.command(cls=_Command)(export.export)
 app.command(cls=_Command)(bench.bench)
+app.command(cls=_Command)(tune.tune)
 app.command(cls=_Command)(doctor.doctor)
 
 

@@ -1,5 +1,6 @@
 """`fastvp export`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -54,6 +55,7 @@ def export(
                 f"--frames is at most {MOST_PASSES * config.out_frames} for this model; "
                 "for a longer rollout, feed the graph's output back in"
             )
+        print("tracing the model with free sizes, which can take a few minutes", file=sys.stderr)
         error = export_onnx(model, out, frames)
         shapes = [
             f"(batch, {n}, {config.channels}, height, width)"

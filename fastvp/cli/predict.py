@@ -1,5 +1,6 @@
 """`fastvp predict`."""
 
+import math
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fastvp.cli import options as shared
+from fastvp.cli.kernels import compile_with_progress
 from fastvp.cli.running import Backend, Device, Frames, Precision, Run, Size, given_data_options, option
 
 if TYPE_CHECKING:
@@ -33,6 +35,20 @@ def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _compile_kernels(forecaster: "Forecaster", size: tuple[int, int]) -> None:
+    """On a GPU, compile together the kernels that the first prediction would compile one by one."""
+    import torch
+
+    from fastvp.ops.core.backends import checks_kernels
+    from fastvp.runtime.precision import autocast
+
+    model, device = forecaster.model, forecaster.device
+    if checks_kernels(device):  # in eval mode the pass changes nothing in the model
+        frames = torch.zeros(1, model.config.in_frames, model.config.channels, *size, device=device)
+        with autocast(device, forecaster.dtype):
+            compile_with_progress(lambda: model(frames), device)
+
+
 def _from_the_end(
     forecaster: "Forecaster",
     video: "VideoReader",
@@ -55,18 +71,19 @@ def _from_the_end(
     config = forecaster.model.config
     count, needed = config.in_frames, config.in_frames + (hold_back or 0)
     held = (horizon if "--figure" in figures else 0) if hold_back is None else hold_back
-    tail = video.last(count + held, at_least=needed)
+    tail = video.last(count + held, at_least=needed, fill=math.nan)
     if len(tail) < needed:
         extra = f", and --hold-back {hold_back} more" if hold_back else ""
         raise ValueError(f"{video.name} has {len(tail)} frames; the model observes {count}{extra}")
     height, width = tail.shape[-2:]
     y, x = _pixel(patch, height, width)
     drawn = {name: outputs.add(path) for name, path in figures.items()}
-    known = to_float(tail[: count + horizon])
+    masked = to_float(tail[: count + horizon])
+    known = masked.nan_to_num()
     past, truth = (forecaster.in_units(part) for part in (known[:count], known[count:]))
     limits = limits_of(past, video.is_field)
 
-    predicted = with_progress(forecaster.following(known[:count], horizon), horizon)
+    predicted = with_progress(forecaster.following(masked[:count], horizon), horizon)
     kept = list(islice(predicted, horizon if "--figure" in drawn else config.out_frames if drawn else 0))
     endings = (f"_{step:03d}" if horizon > 1 else "" for step in range(1, horizon + 1))
     frames = zip(endings, chain(kept, predicted), strict=True)
@@ -218,6 +235,7 @@ def predict(
             needed=config.in_frames,
         )
         forecaster = Forecaster(model.to(target), target, dtype, reading.scale if video.is_field else None)
+        _compile_kernels(forecaster, video.size)
         if every_frame:
             summary, files = _along_the_video(forecaster, video, outputs, out, frames or 1, side_by_side)
         else:

@@ -44,9 +44,16 @@ class Forecaster:
         return self.in_units(predicted) if self.units else predicted.clamp(0, 1)
 
     def following(self, observed: Tensor, horizon: int) -> Iterator[Tensor]:
-        """Each of the frames (C, H, W) that follow `observed` (T, C, H, W), as soon as it is predicted."""
+        """Each of the frames (C, H, W) that follow `observed` (T, C, H, W), as soon as it is predicted.
+
+        NaN marks the masked cells of `observed`.
+        """
+        observed = observed[None].to(self.device)
+        missing = observed[:, -1].isnan()
         with autocast(self.device, self.dtype):
-            passes = Window(self.model, observed[None].to(self.device)).passes(horizon)
+            passes = Window(self.model, observed.nan_to_num()).passes(
+                horizon, missing if missing.any() else None
+            )
         for _ in range(0, horizon, self.model.config.out_frames):
             with autocast(self.device, self.dtype):  # not held across a yield, where the caller runs
                 frames = next(passes)
@@ -63,17 +70,19 @@ class Forecaster:
 
         No prediction reaches across a gap, so the first frames, and those just after a gap, are passed over.
         """
-        stream, waiting = self.model.stream(ahead), deque[Tensor]()
+        stream, waiting = self.model.stream(ahead), deque[Frame]()
         for frame in frames:
             if frame.after_gap:
                 stream.reset()
                 waiting.clear()
             if len(waiting) == ahead:
+                newest = waiting.popleft()
+                missing = None if newest.mask is None else newest.mask[None].to(self.device)
                 with autocast(self.device, self.dtype):
-                    predicted = stream.push(waiting.popleft()[None].to(self.device))
+                    predicted = stream.push(to_float(newest.pixels)[None].to(self.device), missing)
                 if predicted is not None:
                     yield frame, self._result(predicted[0, -1])
-            waiting.append(to_float(frame.pixels))
+            waiting.append(frame)
 
 
 def display_of(video: VideoReader, limits: Limits) -> Display:

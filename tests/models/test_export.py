@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ MODELS = {
     "direct": ("mmvp-kth", dict(MMVP, in_frames=3, out_frames=2, filter_block=False, sources=())),
     "siam": ("siam-taxibj", dict(width=8, translator_width=8, blocks=1, in_frames=2)),
 }
+SLOW = pytest.mark.skipif(not os.environ.get("FASTVP_SLOW_TESTS"), reason="set FASTVP_SLOW_TESTS=1")
 
 
 def make(name):
@@ -24,14 +26,17 @@ def export(*arguments):
 
 
 def test_torch_export_takes_the_reference():
-    model = make("unet")
-    example, frames = torch.rand(2, 2, 4, 3, 59, 70)
+    model = make("direct")
+    example, frames = torch.rand(2, 2, 3, 1, 27, 38)
     program = torch.export.export(model, (example,))
     assert "fastvp" not in program.graph_module.code
     torch.testing.assert_close(program.module()(frames), model(frames))
 
 
-@pytest.mark.parametrize(("name", "frames"), [("unet", 1), ("direct", 2), ("siam", 3)])
+@pytest.mark.parametrize(
+    ("name", "frames"),
+    [("unet", 1), ("siam", 1), pytest.param("direct", 2, marks=SLOW), pytest.param("siam", 3, marks=SLOW)],
+)
 def test_onnx_takes_any_batch_height_and_width(name, frames, tmp_path):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")

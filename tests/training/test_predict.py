@@ -26,6 +26,7 @@ from fastvp.output.figures import draw_comparison, draw_heat_map
 from fastvp.output.formats import Display
 from fastvp.output.outputs import Outputs
 from fastvp.output.pictures import UNIT, to_pictures
+from fastvp.training.rollout import roll_out
 from tests.data import layouts
 from tests.training.support import NARROW, contents, fastvp
 
@@ -288,3 +289,17 @@ def test_sigterm_leaves_no_temporary_files(footage, run, tmp_path, monkeypatch, 
 )
 def test_an_option_given_twice_is_refused(arguments, monkeypatch):
     assert "is given 2 times" in exit_of(monkeypatch, *arguments.split())
+
+
+def test_masked_cells_are_fed_back_as_in_training(footage, run, tmp_path):
+    frames = frames_of(footage)[:8]
+    land = torch.zeros(3, 32, 32, dtype=torch.bool)
+    land[:, :9] = True
+    np.save(tmp_path / "sea.npy", (280 + 20 * frames).masked_fill(land, torch.nan).numpy())
+    observed = frames[None].masked_fill(land, 0)
+    with torch.no_grad():
+        wanted = 280 + 20 * roll_out(load(run), observed[:, :4], observed[:, 4:], land[None, None])[0]
+    options = ["--out", tmp_path / "a.npy", "--scale", "280,20", "--frames", 4, "--mask-missing"]
+    for mode, first in (["--hold-back", 4], 0), (["--every-frame"], 3):
+        fastvp("predict", run, tmp_path / "sea.npy", *options, *mode)
+        np.testing.assert_allclose(np.load(tmp_path / "a.npy"), wanted[first:], atol=2e-3)

@@ -43,8 +43,9 @@ def _from_statistics(model: MMVP) -> int | None:
             variances[name] = float(features.var((0, 2, 3)).mean())
     if not (0 < variances[1] < variances[255] / 100 < math.inf and 0 < recorded < math.inf):
         return None
+    # 0 at the variance of range 1, and 1 at that of range 255.
     position = math.log(recorded / variances[1]) / math.log(variances[255] / variances[1])
-    return 1 if position < 0.35 else 255 if position > 0.55 else None
+    return 1 if position < 0.3 else 255 if position > 0.5 else None
 
 
 def _from_loss(loss: Any) -> int | None:

@@ -87,6 +87,13 @@ def test_files_of_format_1_keep_their_meaning(name, no_tf32):
     torch.testing.assert_close(output, expected[f"{name}.output"], rtol=1e-4, atol=1e-4)
 
 
+def test_a_file_of_format_2_keeps_its_meaning(no_tf32):
+    """Never regenerated either: it also fixes the checksum's definition. It holds version 1's SIAM."""
+    model = load(SAVED / "v2-siam.safetensors")
+    assert model.training_size == (24, 40)
+    assert_same(model, load(SAVED / "v1-siam.safetensors"))
+
+
 def test_16_bit_weights_load_as_float32(path):
     model = mmvp().bfloat16()
     save(model, path)
