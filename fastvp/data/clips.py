@@ -109,6 +109,7 @@ class Clips(torch.utils.data.Dataset[Tensor], ABC):
         seed: int = 0,
         moving: bool = False,
         pan: int = 6,
+        shake: float = 0.15,
         flip: bool | None = None,
         reverse: bool | None = None,
     ) -> "Clips":
@@ -119,6 +120,7 @@ class Clips(torch.utils.data.Dataset[Tensor], ABC):
             seed: chooses the windows.
             moving: in half the clips the window pans, and half of those take every second frame.
             pan: the fastest that a moving window goes along each axis, in pixels a frame.
+            shake: if `moving`, the share of clips whose window also jumps by up to a pixel in each frame.
             flip: mirror each axis of half the clips. By default, if `moving`.
             reverse: play half the clips backwards. By default, if `moving`.
         """
@@ -131,7 +133,7 @@ class Clips(torch.utils.data.Dataset[Tensor], ABC):
                 f"{self.smallest[0]}x{self.smallest[1]}"
             )
         flip, reverse = (moving if choice is None else choice for choice in (flip, reverse))
-        return CroppedClips(self, Cropping((height, width), seed, moving, pan, flip, reverse))
+        return CroppedClips(self, Cropping((height, width), seed, moving, pan, shake, flip, reverse))
 
     @abstractmethod
     def _read(self, clip: np.ndarray, index: int, epoch: int) -> None:

@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastvp.data.source import Part
-from fastvp.data.stamps import DECIMALS, VARIABLE, Notation, Number, notations
+from fastvp.data.stamps import DECIMALS, Notation, Number, family_of, notations
 
 Item = TypeVar("Item")
 
@@ -56,7 +56,7 @@ def in_order(named: Iterable[tuple[str, Item]], frame_order: str | None) -> list
     """The sequences among some named items, such as a folder's files. Those that fit none are left out."""
     families: dict[str, dict[str, Item]] = defaultdict(dict)
     for name, item in named:
-        families[VARIABLE.sub("/", name.casefold())].setdefault(name.casefold(), item)
+        families[family_of(name)].setdefault(name.casefold(), item)
     return [
         Series({place: family[name] for place, name in series.frames.items()}, series.timed)
         for family in families.values()

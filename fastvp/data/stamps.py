@@ -6,15 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 
 Number = int | Decimal
 
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NAME = "|".join([*_MONTHS, "sept", *(name[:3] for name in _MONTHS)])
 _DECIMAL = r"(?:(?<![^_=])-)?\d+(?:\.\d+)?(?:e[-+]\d\d?(?!\d))?"
-#: All that may differ between the names of one sequence. Names are in lower case.
-VARIABLE = re.compile(rf"{_DECIMAL}|(?<![a-z])(?:{_MONTH_NAME}|[ap]m)(?![a-z])")
+_VARIABLE = re.compile(rf"{_DECIMAL}|(?<![a-z])(?:{_MONTH_NAME}|[ap]m)(?![a-z])")
+
+_TO_ZEROS = str.maketrans("123456789", "0" * 9)
 
 _JOINT = "[-_. ]?"
 _YEAR, _SHORT_YEAR = r"(?P<year>(?:19|20)\d\d)", r"(?P<year>\d\d)"
@@ -25,6 +26,16 @@ _MINUTE = rf"{_HOUR}(?P<joint>[-_.: h]?)(?P<minute>{_TWO_DIGITS})"
 _SECOND = rf"{_MINUTE}(?:(?P=joint)|m)(?P<second>{_TWO_DIGITS})"
 _FRACTION = rf"{_SECOND}(?:[.,]?|[-_](?=\d{{3}}))(?P<fraction>\d+)"
 _HALF_OF_DAY = r"(?:[\s_-]?(?P<half>[ap])m(?![a-z]))?"
+
+
+def family_of(name: str) -> str:
+    """What a name has in common with the others of its sequence: all but its numbers, months, am and pm."""
+    return _without_variables(name.casefold().translate(_TO_ZEROS))
+
+
+@lru_cache(maxsize=64)  # with their digits zeroed, most names in a folder are the same
+def _without_variables(name: str) -> str:
+    return _VARIABLE.sub("/", name)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Cropping:
     seed: int
     moving: bool
     pan: int
+    shake: float
     flip: bool
     reverse: bool
 
@@ -50,9 +51,15 @@ class Cropping:
             start = between(max(0, -travel), room - max(0, travel))
             return [start + speed * step for step in range(length)]
 
+        def shaken(places: list[int], room: int) -> list[int]:
+            return [min(max(place + between(-1, 1), 0), room) for place in places]
+
+        rooms = frame[0] - self.size[0], frame[1] - self.size[1]
         pans = self.moving and uniform() < 0.5
-        tops, lefts = (path(frame[axis] - self.size[axis], self.pan if pans else 0) for axis in (0, 1))
+        tops, lefts = (path(room, self.pan if pans else 0) for room in rooms)
         stride = between(1, 2) if pans else 1
         may_flip = {0: self.reverse, 2: self.flip, 3: self.flip}
         flipped = tuple(axis for axis, allowed in may_flip.items() if uniform() < 0.5 and allowed)
+        if self.moving and uniform() < self.shake:
+            tops, lefts = shaken(tops, rooms[0]), shaken(lefts, rooms[1])
         return Window(list(zip(tops, lefts, strict=True)), stride, flipped)

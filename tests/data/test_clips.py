@@ -40,7 +40,7 @@ def test_native_keeps_each_video_at_its_own_size(tmp_path):
 
 def test_moving_crops_pan_steadily_within_their_own_split(tmp_path):
     train = load(coordinates(tmp_path, 100)).train
-    crops = train.crops((8, 12), seed=3, moving=True)
+    crops = train.crops((8, 12), seed=3, moving=True, shake=0)
     clips = torch.cat([crops.batch(range(len(crops)), epoch) for epoch in range(20)]).long()
     steps = clips[..., 0, 0].diff(dim=1)  # of time, row and column
     assert (steps == steps[:, :1]).all()
@@ -50,6 +50,16 @@ def test_moving_crops_pan_steadily_within_their_own_split(tmp_path):
     assert set(clips[:, :, 1].diff(dim=-2).unique().tolist()) == {-1, 1}
     assert set(clips[:, :, 2].diff(dim=-1).unique().tolist()) == {-1, 1}
     assert clips.amax((0, 1, 3, 4)).tolist() == [every(train)[..., 0].max(), 39, 59]
+
+
+def test_some_moving_crops_shake_by_a_pixel(tmp_path):
+    train = load(coordinates(tmp_path, 100), split="train").train
+    steady, shaky = (
+        train.crops((38, 12), moving=True, shake=share).batch(range(96)).long() for share in (0, 0.15)
+    )
+    moved = (shaky - steady).abs().amax((1, 2, 3, 4))
+    assert moved.max() == 1
+    assert 0.05 < moved.float().mean() < 0.3
 
 
 def test_a_crop_depends_on_seed_epoch_and_clip_alone(tmp_path):

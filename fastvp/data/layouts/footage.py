@@ -10,7 +10,7 @@ from fastvp.data.layouts.own_arrays import add_arrays
 from fastvp.data.ordering import Series
 from fastvp.data.pictures import animation, holds_several, picture_video, sequences
 from fastvp.data.source import Request, Source, Video, some, split_named
-from fastvp.data.stamps import VARIABLE
+from fastvp.data.stamps import family_of
 from fastvp.data.videos import video_file
 
 
@@ -81,7 +81,7 @@ def _sort_pictures(files: list[Path], request: Request) -> tuple[list[Series[Pat
     families = defaultdict(list)
     for file in files:
         if file.suffix.lower() in PICTURES:
-            families[VARIABLE.sub("/", file.name.casefold())].append(file)
+            families[family_of(file.name)].append(file)
     suspects = [family for family in families.values() if any(map(holds_several, {family[0], family[-1]}))]
     several = dict.fromkeys(file for family in suspects for file in family if holds_several(file))
     return sequences([file for file in files if file not in several], request.options), list(several)
