@@ -83,6 +83,6 @@ def train(
     }
     Settings.of(preset.lower()).check_names(typed_settings(assignments or [], {}))
     settings = typed_settings(assignments or [], options | {"model.recompute": recompute})
-    machine = {"device": device, "graphs": graphs, "save_every": save_every}
+    settings |= {"device": device, "graphs": graphs, "save_every": save_every}
     with dispatch.backend(backend):
-        fit(preset, data, out=out, resume=resume, fast=fast, config=config, **machine, **settings)
+        fit(preset, data, out=out, resume=resume, fast=fast, config=config, **settings)

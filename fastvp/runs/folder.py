@@ -46,7 +46,7 @@ class Record:
         path: the data's, or `NO_PATH`.
         fingerprint: of the data's frames and their split.
         scale: a physical field's mean and standard deviation.
-        class_name: the model's class, unless the preset builds that class.
+        class_name: the model's class, if the preset can't build the same function.
     """
 
     settings: Settings
@@ -61,21 +61,27 @@ class Record:
         cache = options.cache if options.cache and Path(options.cache).is_dir() else None
         return replace(options, scale=self.scale, standardise=bool(self.scale), cache=cache)
 
-    def check_resumes(self, wanted: "Record", clips: int) -> None:
-        """Refuse to go on as `wanted`, with so many training clips, unless that is this run or a longer one."""
-        saved, given = self.settings.flat(), wanted.settings.flat()
-        is_shorter = wanted.settings.recipe.total_steps(clips) < self.settings.recipe.total_steps(clips)
-        free = FREE if is_shorter else FREE + LENGTH
+    def _refuse_changes(self, settings: Settings, free: tuple[str, ...]) -> None:
+        saved, given = self.settings.flat(), settings.flat()
         if conflicts := [name for name in saved if name not in free and saved[name] != given.get(name)]:
             listed = "; ".join(f"{n} is {saved[n]} in the run, and {given.get(n)} here" for n in conflicts)
             raise ValueError(
                 f"can't resume with other settings: {listed}. Drop them, or choose another --out, where "
                 "--init can start from this run's weights"
             )
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse to resume with settings that make it another run. This needs no data to be read."""
+        self._refuse_changes(settings, FREE + LENGTH)
+
+    def check_data_and_length(self, wanted: "Record", clips: int) -> None:
+        """Refuse to resume as `wanted`, with so many training clips, on other data or for fewer steps."""
         if wanted.fingerprint != self.fingerprint:
             raise ValueError(
                 f"the data in {wanted.path} is not the run's, which was {self.path}: the frames or their split differ"
             )
+        if wanted.settings.recipe.total_steps(clips) < self.settings.recipe.total_steps(clips):
+            self._refuse_changes(wanted.settings, FREE)
 
 
 def read_record(folder: Path) -> Record | None:
@@ -102,12 +108,6 @@ def run_folder_of(checkpoint: Path) -> Path:
 def record_of(checkpoint: Path) -> Record | None:
     """The record of a run, given its folder or one of its two checkpoints."""
     return read_record(run_folder_of(checkpoint))
-
-
-def inherited_frame_ids(checkpoint: Path) -> Tensor | None:
-    """The identities of all the frames that shaped a checkpoint, if its run lists them."""
-    ids = RunFolder(run_folder_of(checkpoint)).frame_ids()
-    return torch.cat(list(ids.values())).unique() if ids else None
 
 
 class RunFolder:
@@ -182,7 +182,10 @@ class RunFolder:
     def frame_ids(self) -> dict[str, Tensor]:
         """What `save_frame_ids` stored. Runs of format 1 have nothing."""
         path = self.path / FRAME_IDS
-        return read_tensors(path)[0] if path.is_file() else {}
+        try:
+            return read_tensors(path)[0] if path.is_file() else {}
+        except ValueError as error:
+            raise ValueError(f"{error}. Delete it, and the list is made again from the run's data") from None
 
     def save(self, state: dict[str, Tensor], status: Status) -> None:
         """Store what resuming needs."""

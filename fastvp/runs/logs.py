@@ -50,7 +50,9 @@ class Logs:
             return line.endswith(b"\n") and not (step and int(step[0]) > last_step)
 
         with atomic_write(self._table) as path:
-            path.write_bytes(b"".join(filter(is_kept, lines)) or f"{','.join(COLUMNS)}\n".encode())
+            path.write_bytes(
+                b"".join(line for line in lines if is_kept(line)) or f"{','.join(COLUMNS)}\n".encode()
+            )
 
     def _write_events(self, events: list[Event]) -> None:
         records = io.BytesIO()

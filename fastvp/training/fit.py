@@ -10,19 +10,46 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fastvp.runs.folder import Record, RunFolder, inherited_frame_ids
+from fastvp.runs.folder import Record, RunFolder
 from fastvp.runs.recipes import CUSTOM_LOSS
-from fastvp.runs.settings import dotted_names, gather
+from fastvp.runs.settings import Settings, dotted_names, gather
 from fastvp.runs.state import Status
 from fastvp.runtime.devices import algorithms
 from fastvp.runtime.memory import memory_advice
-from fastvp.training.corpus import from_datasets, from_path
+from fastvp.training.corpus import Corpus, from_datasets, from_path
 from fastvp.training.datasets import DatasetClips
 from fastvp.training.loop import Training
 from fastvp.training.processes import launch
-from fastvp.training.starting import GivenModule, NamedPreset
+from fastvp.training.starting import GivenModule, NamedPreset, Origin
+from fastvp.training.unseen import inherited_frame_ids
 
 PathLike = str | os.PathLike[str]
+
+
+def _settings_and_data(
+    origin: Origin,
+    previous: Record | None,
+    changes: dict[str, Any],
+    data: PathLike | Dataset,
+    val_data: Dataset | None,
+    workers: int,
+) -> tuple[Settings, Corpus]:
+    """Settings say how a path is read. With a Dataset it is the other way round: its clips give some settings."""
+    defaults = previous.settings if previous else origin.defaults(changes.get("init"))
+
+    def settle(defaults: Settings, changes: dict[str, Any]) -> Settings:
+        settings = origin.apply(defaults, changes, is_new=not previous)
+        if previous:
+            previous.check_settings(settings)
+        return settings
+
+    if isinstance(data, str | os.PathLike):
+        settings = settle(defaults, changes)
+        return settings, from_path(Path(data).expanduser(), settings)
+    seed = defaults.override({"seed": changes.get("seed", defaults.recipe.seed)}).recipe.seed
+    train, val = DatasetClips(data, seed), None if val_data is None else DatasetClips(val_data, seed)
+    settings = settle(defaults, changes) if previous else settle(*origin.suit_to(train, defaults, changes))
+    return settings, from_datasets(train, val, settings, workers)
 
 
 def fit(
@@ -69,8 +96,7 @@ def fit(
         >>> model = fastvp.create_model("mmvp-ucf-mini")
         >>> fastvp.fit(model, "videos", out="runs/first", size=(128, 128), steps=1000, fast=True)
     """
-    is_path = isinstance(data, str | os.PathLike)
-    if is_path and (val_data is not None or workers):
+    if isinstance(data, str | os.PathLike) and (val_data is not None or workers):
         raise ValueError("val_data and workers go with a Dataset; a path is split and read by fastvp")
     if save_every is not None and save_every < 1:
         raise ValueError(f"save_every must be at least 1; got {save_every}")
@@ -78,7 +104,7 @@ def fit(
     origin = NamedPreset(model) if isinstance(model, str) else GivenModule(model)
     typed = dotted_names(settings | ({"loss": CUSTOM_LOSS} if loss else {}))
     changes = gather(Path(config) if config else None, typed, origin.preset if fast else None)
-    folder = RunFolder(Path(out))
+    folder = RunFolder(Path(out).expanduser())
 
     with launch(str(device)) as processes, ExitStack() as stack:
 
@@ -91,26 +117,14 @@ def fit(
         previous = processes.on_first(claim)
         if previous:
             origin.check_resumes(previous, folder.path)
-        defaults = previous.settings if previous else origin.defaults(changes.get("init"))
-        if isinstance(data, str | os.PathLike):
-            chosen = origin.apply(defaults, changes, is_new=not previous)
-            corpus = from_path(Path(data), chosen)
-        else:
-            seed = defaults.override({k: v for k, v in changes.items() if k == "seed"}).recipe.seed
-            train, val = DatasetClips(data, seed), None if val_data is None else DatasetClips(val_data, seed)
-            if not previous:
-                defaults, changes = origin.suit_to(train, defaults, changes)
-            chosen = origin.apply(defaults, changes, is_new=not previous)
-            corpus = from_datasets(train, val, chosen, workers)
+        chosen, corpus = _settings_and_data(origin, previous, changes, data, val_data, workers)
         if chosen.recipe.loss == CUSTOM_LOSS and loss is None:
-            raise ValueError(
-                "this run's loss is a function: pass it again, as fastvp.fit(..., loss=function)"
-            )
+            raise ValueError("this run's loss is a function: pass it again, as fit(..., loss=function)")
         if processes.is_first:
             print(corpus.summary, flush=True)
         record = Record(chosen, corpus.path, corpus.fingerprint, corpus.scale, origin.class_name)
         if previous:
-            previous.check_resumes(record, len(corpus.whole))
+            previous.check_data_and_length(record, len(corpus.whole))
         if record.fingerprint != processes.on_first(lambda: record.fingerprint):
             raise ValueError(
                 f"the data in {record.path} is not the first process's: the frames or their split differ"

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 
 import torch
@@ -70,7 +70,7 @@ class Training:
         if isinstance(inner := unwrapped(model), VideoPredictor):
             inner.training_size = corpus.whole.sizes[0] if len(corpus.whole.sizes) == 1 else None
         self.is_standard = why_not_saved(model) is None
-        self._share(model.state_dict().values())
+        self._share_model()
         self.step = TrainStep(
             model,
             optimizer=recipe.optimizer,
@@ -95,9 +95,9 @@ class Training:
         self.losses: list[Tensor] = []
         self.logs: Logs | None = None
 
-    def _share(self, tensors: Iterable[Tensor]) -> None:
-        """Give every process the first one's values."""
-        for tensor in tensors if self.processes.count > 1 else ():
+    def _share_model(self) -> None:
+        """Give every process the first one's weights and running statistics."""
+        for tensor in self.model.state_dict().values() if self.processes.count > 1 else ():
             torch.distributed.broadcast(values := tensor.contiguous(), 0)
             tensor.copy_(values)
 
@@ -143,7 +143,7 @@ class Training:
             display.say(self._outcome())
         if self.step.average:
             self.step.average.apply()
-        self._share(self.model.buffers())
+        self._share_model()
         self.model.eval().zero_grad()
         return self.status
 
@@ -227,7 +227,7 @@ class Training:
             return {}
         status = self.status
         with self.step.averaged():
-            self._share(self.model.buffers())
+            self._share_model()
             scores, picture = self.validation.run(self.processes, self.model, self.step.dtype)
         psnr = status.psnr = scores["model"]["psnr"]
         status.baseline = scores["last_frame"]["psnr"]

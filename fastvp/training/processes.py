@@ -65,8 +65,8 @@ def _join_group(device: torch.device) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     local = local_processes()
     nodes = int(os.environ["WORLD_SIZE"]) // local
-    plugins = [TorchElasticEnvironment()]
-    Fabric(accelerator=device.type, strategy="ddp", devices=local, num_nodes=nodes, plugins=plugins).launch()
+    cluster = TorchElasticEnvironment()
+    Fabric(accelerator=device.type, strategy="ddp", devices=local, num_nodes=nodes, plugins=cluster).launch()
     atexit.register(_leave_group)
 
 

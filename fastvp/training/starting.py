@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastvp.data import DataOptions
 from fastvp.models.base import VideoPredictor
-from fastvp.models.checkpoint.edits import state_of, tensor_differences, unwrapped
+from fastvp.models.checkpoint.edits import state_of, tensor_differences, unwrapped, why_not_saved
 from fastvp.models.checkpoint.files import find_checkpoint, load
 from fastvp.models.checkpoint.header import decode_header
 from fastvp.models.presets import PRESETS, build, configure, kind_of
@@ -39,7 +39,7 @@ class Origin(ABC):
 
     Attributes:
         preset: the preset whose recipe is the default, or `CUSTOM`.
-        class_name: the module's class, unless the preset builds that class.
+        class_name: the module's class, if a preset can't build the same function.
     """
 
     preset: str
@@ -130,14 +130,19 @@ class GivenModule(Origin):
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module  # the step sums the processes' gradients itself
         self._model, inner = model, unwrapped(model)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ValueError(
+                "the model has lazy layers: call it once on a batch, so that they get their weights"
+            )
         if extras := [name for name, x in state_of(inner).items() if not isinstance(x, Tensor)]:
             raise ValueError(
                 f"a run stores only tensors, and the model's state has {extras[0]}, which is none"
             )
         self._config: Any = getattr(inner, "config", None)
         self.preset = self._nearest_preset() if isinstance(inner, VideoPredictor) else CUSTOM
-        if self.preset == CUSTOM or type(inner) is not kind_of(self._config).model:
-            self.class_name = type(inner).__name__
+        if why_not_saved(model):
+            is_stock_class = self.preset != CUSTOM and type(inner) is kind_of(self._config).model
+            self.class_name = "modified " * is_stock_class + type(inner).__name__
 
     def _nearest_preset(self) -> str:
         distances = {

@@ -1,4 +1,4 @@
-"""What `fastvp eval` scores: for each model, clips that none of the models has trained on."""
+"""Keeping the frames that shaped a model out of the clips that it is scored on."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastvp.data import DataOptions, Dataset, open_dataset
-from fastvp.runs.folder import NO_PATH, Record, RunFolder, run_folder_of
+from fastvp.runs.folder import NO_PATH, Record, RunFolder, record_of, run_folder_of
 from fastvp.runs.trained import Trained
 
 
@@ -51,7 +51,7 @@ def _recover_frame_ids(record: Record) -> dict[str, Tensor] | None:
             in_frames=model.in_frames,
             out_frames=model.out_frames,
             channels=model.channels,
-            size=record.settings.recipe.size,
+            size=record.settings.recipe.size or "native",
             options=record.data_options(),
         )
     except (ValueError, OSError):
@@ -61,6 +61,13 @@ def _recover_frame_ids(record: Record) -> dict[str, Tensor] | None:
         if data.fingerprint == record.fingerprint
         else None
     )
+
+
+def inherited_frame_ids(checkpoint: Path) -> Tensor | None:
+    """The identities of all the frames that shaped a checkpoint, if its run can tell."""
+    record = record_of(checkpoint)
+    ids = record and (RunFolder(run_folder_of(checkpoint)).frame_ids() or _recover_frame_ids(record))
+    return torch.cat(list(ids.values())).unique() if ids else None
 
 
 def _seen_frames(entry: Entry, data: Dataset, splits: tuple[str, ...]) -> tuple[list[Tensor], list[Tensor]]:

@@ -70,6 +70,14 @@ def test_a_subclass_trains_and_is_never_taken_for_the_stock_model(footage, tmp_p
     torch.testing.assert_close(list(again.parameters()), list(trained.parameters()))
 
 
+def test_an_edited_model_is_not_resumed_as_the_stock_one(footage, tmp_path):
+    model = fastvp.create_model("siam-human", **NARROW["siam"])
+    model.encoder[0].register_forward_hook(lambda _, __, output: 2 * output)
+    fastvp.fit(model, footage, out=tmp_path, **BRIEF | {"size": 16, "steps": 1})
+    with pytest.raises(ValueError, match="it trains a modified SIAM"):
+        fastvp.fit("siam-human", footage, out=tmp_path, resume=True)
+
+
 def test_a_custom_predictor_comes_back(footage, tmp_path):
     class Repeat(torch.nn.Module):
         def __init__(self):

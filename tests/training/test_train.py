@@ -134,8 +134,10 @@ def test_an_existing_run_is_never_overwritten(footage, run, tmp_path):
     before = contents(out)
     with pytest.raises(FileExistsError, match="--resume"):
         train(footage, out)
-    with pytest.raises(ValueError, match=r"steps is 6 in the run, and 5 here; lr is 0\.001 in the run"):
-        train(footage, out, "--resume", "--lr", "0.1", steps=5)
+    with pytest.raises(ValueError, match=r"lr is 0\.001 in the run, and 0\.1 here; seed is 0 in the run"):
+        train(footage, out, "--resume", "--lr", "0.1", "--seed", 1, steps=9)
+    with pytest.raises(ValueError, match="steps is 6 in the run, and 5 here"):
+        train(footage, out, "--resume", steps=5)
     with pytest.raises(ValueError, match="its preset is mmvp-ucf"):
         train(footage, out, "--resume", preset="siam-human")
     with pytest.raises(ValueError, match="frames or their split differ"):
