@@ -45,6 +45,32 @@ def without_autocast(device_type: str) -> AbstractContextManager[Any]:
     return disable() if disable else torch.autocast(device_type, enabled=False)
 
 
+_DISPATCH_TESTS = "_len_torch_dispatch_stack", "_is_torch_function_mode_enabled", "_has_storage"
+_CAN_SKIP_DISPATCH = all(
+    hasattr(torch._C, name) for name in (*_DISPATCH_TESTS, "_AutoDispatchBelowADInplaceOrView")
+) and hasattr(torch.autograd, "_profiler_enabled")
+
+
+def needs_dispatcher(tensors: list[Tensor]) -> bool:
+    """Whether a mode, the profiler or a special tensor would notice an operator's body being called directly."""
+    if not _CAN_SKIP_DISPATCH or torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():
+        return True
+    for x in tensors:
+        if (
+            type(x) not in (Tensor, torch.nn.Parameter)
+            or x.is_meta
+            or x.is_neg()
+            or not torch._C._has_storage(x)
+        ):
+            return True
+    return torch._C._is_torch_function_mode_enabled() or is_transforming()
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """A block that records no gradients and no views. Only for where `needs_dispatcher` is false."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def current_stream(device: int) -> int:
     """The handle of a GPU's current stream, without making a `Stream`."""
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from fastvp.ops import dwconv2d
 from fastvp.ops.core.dispatch import backend
 from fastvp.ops.core.registration import refuse_double_backward
 from tests.contract.harness import (
@@ -152,3 +153,34 @@ def test_flops_are_counted_as_for_the_reference(target):
     assert count(target, False) == forward
     # Both gradients cost a forward pass. PyTorch's own count for a grouped convolution's is too high.
     assert count(target, True) == 3 * forward
+
+
+@pytest.mark.parametrize("target", [p for p in DIFFERENTIABLE if not p.values[0].interpreted])
+def test_an_eager_call_is_the_dispatchers_and_its_result_may_be_changed_in_place(target):
+    def doubled(**arguments):
+        first, *others = outputs_of(target.case.call(**arguments))
+        return first.mul_(2), *others
+
+    def outcome():
+        try:
+            return run(target, arguments, call=doubled)
+        except RuntimeError as error:  # the op keeps its result for backward
+            assert "modified by an inplace operation" in str(error)
+
+    arguments = target.case.arguments()
+    with OperatorCalls():
+        dispatched = outcome()
+    torch.testing.assert_close(outcome(), dispatched, rtol=0, atol=0)
+
+
+def test_the_profiler_and_batched_gradients_see_the_operators():
+    x, weight = torch.randn(1, 8, 8, 8, requires_grad=True), torch.randn(8, 1, 5, 5)
+    with backend("fused"), torch.profiler.profile() as profile:
+        dwconv2d(x, weight)
+    assert "fastvp::depthwise" in {event.name for event in profile.events()}
+    with backend("fused"):
+        y, sent = dwconv2d(x, weight), torch.randn(3, *x.shape)
+    one_by_one = [torch.autograd.grad(y, x, each, retain_graph=True)[0] for each in sent]
+    torch.testing.assert_close(
+        torch.autograd.grad(y, x, sent, is_grads_batched=True)[0], torch.stack(one_by_one)
+    )

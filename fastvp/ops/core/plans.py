@@ -13,17 +13,21 @@ import torch
 from torch import Tensor
 
 from fastvp.runtime.launches import Launch, intercept
-from fastvp.runtime.torch_private import TorchDispatchMode, mutates
+from fastvp.runtime.torch_private import TorchDispatchMode, mutates, tree_leaves
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+#: Asking whether a value is one of these is quicker than asking whether it is a tensor.
+_PLAIN = {int, float, bool, str, type(None)}
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "equal"}
 
 
 def signature(value: Any) -> Any:
     """All that a body may depend on in its arguments: no values, and of an address only its alignment."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
-    return tuple(map(signature, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(signature, value)) if isinstance(value, (list, tuple)) else value
 
 
 def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -36,9 +40,15 @@ def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [x for item in value for x in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if type(item) in _PLAIN:
+            continue
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -169,8 +179,11 @@ class _Recorder(TorchDispatchMode):
             slot = self._place(results)
             self.plan.allocated[step := _allocating(slot, results)] = slot
         elif fresh or mutates(function):
-            views = mapped([args, list(kwargs.values())], Tensor, self.view)
-            step = _calling(function, views, list(kwargs), {k: self._place(outputs[k]) for k in fresh})
+            views = (
+                mapped(args, Tensor, self.view),
+                {k: mapped(v, Tensor, self.view) for k, v in kwargs.items()},
+            )
+            step = _calling(function, *views, {k: self._place(outputs[k]) for k in fresh})
         elif name not in _READS:
             return results  # a view, or a question about sizes
         else:
@@ -188,10 +201,18 @@ def _allocating(slot: int, like: Tensor) -> Step:
     return step
 
 
-def _calling(function: Any, views: list[Any], keywords: list[str], fresh: dict[int, int]) -> Step:
+def _calling(function: Any, args: Sequence[Any], kwargs: dict[str, Any], fresh: dict[int, int]) -> Step:
+    """`fresh` gives the slot of each result that has new memory, by its place among the results."""
+    values, names, count = [*args, *kwargs.values()], list(kwargs), len(args)
+    places = [
+        index for index, value in enumerate(values) if any(isinstance(x, _View) for x in tree_leaves(value))
+    ]
+
     def step(slots: list[Any]) -> None:
-        args, values = mapped(views, _View, lambda view: view.of(slots))
-        outputs = tensors_in(function(*args, **dict(zip(keywords, values, strict=True))))
+        given = values.copy()
+        for index in places:
+            given[index] = mapped(given[index], _View, lambda view: view.of(slots))
+        outputs = tensors_in(function(*given[:count], **dict(zip(names, given[count:], strict=True))))
         for index, slot in fresh.items():
             slots[slot] = outputs[index]
 

@@ -14,10 +14,10 @@ from torch.utils.flop_counter import register_flop_formula
 from fastvp.ops.core.backends import Backend, Backends, architecture, checks_kernels
 from fastvp.ops.core.dispatch import OPS, BackendError, state
 from fastvp.ops.core.first_use import Call, KernelWarning, UndecidedError, choose
-from fastvp.ops.core.plans import Plan, signature
+from fastvp.ops.core.plans import Plan, signature, tensors_in
 from fastvp.ops.core.tables import precision_flags
 from fastvp.runtime.launches import intercepted
-from fastvp.runtime.torch_private import without_autocast
+from fastvp.runtime.torch_private import below_autograd, needs_dispatcher, without_autocast
 
 #: An operator forgets its plans when it has this many, as it would on frames of ever new sizes.
 _MOST_PLANS = 1024
@@ -112,9 +112,46 @@ def refuse_double_backward(ctx: Any, *_: Any) -> None:
     )
 
 
+class Registered:
+    """A `torch.library` operator that skips the dispatcher in plain eager calls, where it is most of the cost."""
+
+    def __init__(self, name: str, run: Callable[..., Any]) -> None:
+        self.name, self.run = name, run
+        self.custom_op = torch.library.custom_op(f"fastvp::{name}", run, mutates_args=())
+        self.register_fake = self.custom_op.register_fake
+        self.function: Any = None
+        self.custom_op.register_autograd(refuse_double_backward)
+
+    def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
+        """As `torch.library.register_autograd`."""
+        self.custom_op.register_autograd(backward, setup_context=setup_context)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self._run_directly(*args)
+            setup_context(ctx, args, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        if "Tensor[]" not in str(
+            torch.library.infer_schema(self.run, mutates_args=())
+        ):  # a Function takes no lists
+            self.function = type(f"fastvp_{self.name}", (torch.autograd.Function,), methods)
+
+    def _run_directly(self, *args: Any) -> Any:
+        with below_autograd():
+            return self.run(*args)
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling() or needs_dispatcher(tensors := tensors_in(args)):
+            return self.custom_op(*args)
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            return self._run_directly(*args)
+        return self.custom_op(*args) if self.function is None else self.function.apply(*args)
+
+
 def operator(
     name: str, backends: Backends[Any], flops: Callable[..., int] | None = None
-) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+) -> Callable[[Callable[..., Any]], Registered]:
     """Register `fastvp::name`, which mutates nothing and takes a tensor first.
 
     The body runs on that tensor's device with autocast off. Callers pass a backend's name last, and the body
@@ -128,7 +165,7 @@ def operator(
             arguments, with shapes for tensors, and returns what PyTorch counts for the reference.
     """
 
-    def register(body: Callable[..., Any]) -> torch.library.CustomOpDef:
+    def register(body: Callable[..., Any]) -> Registered:
         OPERATORS[name] = entry = Operator(name, body, backends)
 
         @functools.wraps(body)
@@ -140,8 +177,7 @@ def operator(
         *parameters, path = signature.parameters.values()
         parameters.append(path.replace(name="backend", annotation=str))
         run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        registered = torch.library.custom_op(f"fastvp::{name}", run, mutates_args=())
-        registered.register_autograd(refuse_double_backward)
+        registered = Registered(name, run)
         count = flops or (lambda *_: 0)
         register_flop_formula(getattr(torch.ops.fastvp, name))(lambda *args, out_shape: count(*args))
         return registered
