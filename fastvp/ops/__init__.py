@@ -2,6 +2,7 @@
 
 from fastvp.ops.composition.compose import compose
 from fastvp.ops.composition.stream_compose import stream_compose
+from fastvp.ops.composition.warp import warp
 from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
 from fastvp.ops.conv3x3.norm_conv import norm_conv
 from fastvp.ops.core.dispatch import record
@@ -32,4 +33,5 @@ __all__ = [
     "resize_matrices",
     "rrdb",
     "stream_compose",
+    "warp",
 ]

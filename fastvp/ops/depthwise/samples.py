@@ -1,14 +1,19 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastvp.csrc.depthwise.groups import Steps
+from fastvp.ops.core.miniatures import Draw
 from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
 from fastvp.ops.depthwise.dwconv3d import dwconv3d
 from fastvp.ops.depthwise.dwconv_transpose import dwconv_transpose2d, dwconv_transpose3d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
+from fastvp.ops.depthwise.stencil import output_shape
 
 
 def _arguments(
@@ -132,3 +137,25 @@ INCEPTION_DWCONV3D = Sample(
 
 
 SAMPLES = [DWCONV2D, DWCONV3D, DWCONV_TRANSPOSE2D, DWCONV_TRANSPOSE3D, INCEPTION_DWCONV3D]
+
+
+def _small_clip(draw: Draw, x: Tensor) -> Tensor:
+    """The frames are compiled in, so only the batch, the height and the width are cut."""
+    return draw(x, "b.ss" if x.dim() == 4 else "b..ss")
+
+
+def _small_backward(draw: Draw, grad: Tensor, x: Tensor, parameters: Tensor, *rest: Any) -> tuple[Any, ...]:
+    small, steps = _small_clip(draw, x), Steps.from_flat(rest[1])
+    before, after = (output_shape(each.shape, steps) for each in (x, small))
+    shape = [size - plain + cut for size, plain, cut in zip(grad.shape, before, after, strict=True)]
+    return draw(grad, shape=shape), small, draw(parameters, scale=1 / 4), *rest
+
+
+MINIATURES = {
+    "depthwise": lambda draw, x, parameters, *rest: (
+        _small_clip(draw, x),
+        draw(parameters, scale=1 / 4),
+        *rest,
+    ),
+    "depthwise_backward": _small_backward,
+}

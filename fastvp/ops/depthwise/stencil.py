@@ -72,7 +72,8 @@ STENCIL = Backends[StencilPath](
 )
 
 
-def _output_shape(x: Sequence[int], steps: Steps, output_padding: Sequence[int] = (0, 0, 0)) -> list[int]:
+def output_shape(x: Sequence[int], steps: Steps, output_padding: Sequence[int] = (0, 0, 0)) -> list[int]:
+    """The shape of the result, for an input of shape `x`."""
     axes = list(zip(steps.up, steps.down, output_padding, strict=True))[2 - len(x) :]
     sizes = [((n - 1) * up + extra) // down + 1 for n, (up, down, extra) in zip(x[2:], axes, strict=True)]
     return [*x[:2], *(torch.sym_max(size, 0) for size in sizes)]
@@ -80,13 +81,13 @@ def _output_shape(x: Sequence[int], steps: Steps, output_padding: Sequence[int] 
 
 def _flops(x: Sequence[int], filters: Sequence[int], steps: Sequence[int]) -> int:
     """Of the forward pass, and of each of the two gradients: a filter for each pixel of the smaller tensor."""
-    batch, channels, *extent = _output_shape(x, Steps(down=Steps.from_flat(steps).down))
+    batch, channels, *extent = output_shape(x, Steps(down=Steps.from_flat(steps).down))
     taps = sum(group.channels * group.taps for group in layout(channels, tuple(filters)))
     return 2 * taps * batch * math.prod(extent)
 
 
 def _empty_output(x: Tensor, steps: Steps, output_padding: Sequence[int]) -> Tensor:
-    return empty_in_order_of(x, _output_shape(x.shape, steps, output_padding) if steps.strided else x.shape)
+    return empty_in_order_of(x, output_shape(x.shape, steps, output_padding) if steps.strided else x.shape)
 
 
 @operator("depthwise", STENCIL, lambda x, parameters, filters, steps, *_: _flops(x, filters, steps))

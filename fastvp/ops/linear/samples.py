@@ -1,9 +1,12 @@
 """Seeded calls of this family's ops. `fastvp.ops.core.samples` has the format."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastvp.ops.core.miniatures import Draw
 from fastvp.ops.core.samples import Arguments, Sample
 from fastvp.ops.linear.mlp import mlp
 
@@ -44,3 +47,30 @@ MLP = Sample(
 
 
 SAMPLES = [MLP]
+
+
+def _few_rows(draw: Draw, x: Tensor | None) -> Any:
+    """Enough for a few tiles and a ragged one."""
+    return None if x is None else draw(x, shape=[min(len(x), 400 + len(x) % 16)])
+
+
+def _weights(draw: Draw, weights: list[Tensor]) -> list[Tensor]:
+    return [draw(weight, scale=weight.shape[1] ** -0.5) for weight in weights]
+
+
+MINIATURES = {
+    "mlp": lambda draw, x, weights, biases, residual, *rest: (
+        _few_rows(draw, x),
+        _weights(draw, weights),
+        list(map(draw, biases)),
+        _few_rows(draw, residual),
+        *rest,
+    ),
+    "mlp_backward": lambda draw, grad, inputs, weights, addend, *rest: (
+        _few_rows(draw, grad),
+        [_few_rows(draw, x) for x in inputs],
+        _weights(draw, weights),
+        _few_rows(draw, addend),
+        *rest,
+    ),
+}
