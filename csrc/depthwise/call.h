@@ -28,6 +28,7 @@ enum { T, H, W };
 
 struct Call {
   int64_t dtype, threads, backward, batch;
+  int64_t bytes;                  // of the elements of `source`
   int64_t inputs[3], outputs[3];  // the sizes of `source`, and of `target` and `saved`
   int64_t dilation, up[3], down[3];
   View source, target, saved;  // x and y; or in backward the gradients of y and x, and x
@@ -37,6 +38,9 @@ struct Call {
 
   const Group* groups() const { return reinterpret_cast<const Group*>(this + 1); }
   bool strided() const { return up[T] * up[H] * up[W] * down[T] * down[H] * down[W] > 1; }
+
+  // Whether the tensors are too large to stay in the cache. Prefetching smaller ones only costs instructions.
+  bool streams() const { return bytes > 8 << 20; }
 
   stencil::Axis axis(const Group& group, int index) const {
     // A dilation of the axis' size or more leaves the centre tap alone, whatever it is.

@@ -84,6 +84,7 @@ class Ring {
       : call(plan.call),
         plan(plan),
         task(task),
+        prefetches(call.streams() && !call.strided()),
         channels(task.channels),
         vectors(ceil_div(channels, LANES)),
         frame_pitch(vectors * plan.pitch),
@@ -158,7 +159,7 @@ class Ring {
       for (int frame = unit.frame; frame < unit.frame + unit.frames; ++frame) {
         const auto upcoming = [&](const View& view, int last) {
           const int following = fetches_next ? next.row + step * h.dilation : last + h.dilation;
-          if (!view.data || call.strided() || !h.holds(following)) return rows::Prefetch();
+          if (!prefetches || !view.data || !h.holds(following)) return rows::Prefetch();
           const Unit& later = fetches_next ? next : unit;
           return rows::Prefetch(row(view, later.clip, frame + later.frame - unit.frame, following), element,
                                 shares);
@@ -191,11 +192,13 @@ class Ring {
     for (int v = 0; v < vectors; ++v) {
       const vec* filter = weights + v * (plan.taps + 1);
       for (const int place : plan.strip_places) {
-        for (auto& prefetch : ahead) prefetch.step();
+        if (prefetches)
+          for (auto& prefetch : ahead) prefetch.step();
         const int64_t at = v * plan.pitch + place;
-        const float* origin = reinterpret_cast<const float*>(ring + at);
-        if (call.target.data) plan.strips.convolve(window, origin, filter, filter + plan.taps, output + at);
-        if (call.saved.data) plan.strips.correlate(window, origin, saved + at, totals + v * (plan.taps + 1));
+        if (call.target.data)
+          plan.strips.convolve(window, floats(ring + at), filter, filter + plan.taps, floats(output + at), LANES);
+        if (call.saved.data)
+          plan.strips.correlate(window, floats(ring + at), floats(saved + at), LANES, totals + v * (plan.taps + 1));
       }
     }
   }
@@ -211,6 +214,7 @@ class Ring {
   const Call& call;
   const ChannelVectors& plan;
   const Plan::Task& task;
+  const bool prefetches;
   const int channels, vectors;
   const int64_t frame_pitch, slot_pitch;  // a slot holds one input row of each of the band's frames
   vec *const ring, *const saved, *const output, *const weights, *const totals;

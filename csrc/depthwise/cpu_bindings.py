@@ -26,7 +26,7 @@ def _call(
 ) -> None:
     batch, _, *inputs = sizes(views[0])
     call = array.array("q", (cpu.DTYPES[views[0].dtype], torch.get_num_threads(), backward, batch))
-    call.extend((*inputs, *outputs[2:], *steps.flat(), *itertools.chain(*map(_view, views))))
+    call.extend((views[0].nbytes, *inputs, *outputs[2:], *steps.flat(), *itertools.chain(*map(_view, views))))
     call.extend((parameters.data_ptr(), 0 if gradients is None else gradients.data_ptr()))
     call.extend((parameters.numel(), len(groups), *itertools.chain(*groups)))
     cpu.call("depthwise", "depthwise", ctypes.c_void_p(call.buffer_info()[0]))

@@ -3,6 +3,8 @@
 // Tile: a strip along H. Loop: one channel at a time through the frames, copying each frame's rows once into
 // a ring of zero-padded float planes. Why: nothing is transposed, and few channels leave no lane idle.
 #pragma once
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "depthwise/call.h"
@@ -22,6 +24,7 @@ struct PixelVectors : Plan {
   const int slots;      // the ring's planes
   const int64_t pitch;  // the floats of a row
   int length;           // a unit's rows
+  std::vector<std::pair<int, int>> cuts;  // each unit's first row and its count of rows
   int64_t plane;        // the floats of a plane
 
   PixelVectors(const Call& call, const Group& group)
@@ -41,7 +44,10 @@ struct PixelVectors : Plan {
     length = ceil_div(count, ceil_div(count, fit)) * strips.length;
     plane = (length + h.taps - 1) * pitch;
     tile = TILE_CHANNELS;
-    units = call.batch * (t.inputs / band) * down_image.strips(length);
+    for (int cut = 0; cut < down_image.strips(length); ++cut)
+      if (const int top = down_image.start(cut, length); down_image.holds(top))
+        cuts.emplace_back(top, std::min(length, down_image.remaining(top)));
+    units = call.batch * (t.inputs / band) * cuts.size();
     scratch = 2 * (taps + 1) * LANES + pitch + slots * plane;
   }
 
@@ -81,7 +87,15 @@ template <class Element> class Planes {
       if (call.target.data)
         for_parameters(c, !call.backward, [&](int tap, int64_t at) { weights[tap] = simd::splat(call.parameters[at]); });
       std::fill_n(totals, plan.taps + 1, vec{});
-      for (int64_t index = task.begin; index < task.end; ++index) filter(index);
+      const int cuts = plan.cuts.size(), bands = plan.t.inputs / plan.band;
+      int cut = task.begin % cuts, band = task.begin / cuts % bands;
+      clip = task.begin / cuts / bands;
+      for (int64_t unit = task.begin; unit < task.end; ++unit) {
+        std::tie(top, rows) = plan.cuts[cut];
+        filter(band * plan.band);
+        if (++cut == cuts) cut = 0, ++band;
+        if (band == bands) band = 0, ++clip;
+      }
       if (task.gradients)
         for_parameters(c, true, [&](int tap, int64_t at) { task.gradients[at] = simd::sum(totals[tap]); });
     }
@@ -104,38 +118,45 @@ template <class Element> class Planes {
     return reinterpret_cast<Element*>(view.data) + view.offset(clip, channel, frame, row);
   }
 
-  void filter(int64_t unit) {
-    const int64_t cuts = plan.down_image.strips(plan.length), image = unit / cuts;
-    const int bands = plan.t.inputs / plan.band, first = image % bands;
-    clip = image / bands, top = plan.down_image.start(unit % cuts, plan.length);
-    rows = std::min(plan.length, plan.down_image.remaining(top));
+  void filter(int first) {
     for (int frame = first, packed = first; frame < first + plan.band; ++frame) {
       for (; packed < std::min(plan.t.inputs, frame + plan.t.taps / 2 + 1); ++packed) pack(packed);
+      if (plan.t.taps > 1 || !window.first) window = window_of(frame);
       filter_frame(frame);
     }
   }
 
-  int64_t slot(int frame) const { return frame % plan.slots * plan.plane; }
+  int64_t slot(int frame) const { return plan.slots == 1 ? 0 : frame % plan.slots * plan.plane; }
 
+  // Copies the unit's rows of one frame, and their halo, into the ring. In backward it also sums the bias.
   void pack(int frame) {
-    const int width = this->width;
-    const int64_t pixel = call.source.pixel;
-    float* to = ring + slot(frame);
-    for (int r = 0; r < plan.length + plan.h.taps - 1; ++r, to += plan.pitch) {
-      const int row = plan.h.source(top, r);
-      const Element* from = plan.h.holds(row) ? address(call.source, frame, row) : nullptr;
-      if (from && pixel) {
-        for (int x = 0; x < width - LANES; x += LANES) simd::store(to + x, simd::load(from + x));
-        simd::store(to + width - LANES, simd::load(from + width - LANES));
-      } else {  // padding, or the gradient of a sum, which repeats one pixel
-        const vec value = simd::splat(from ? simd::load(from, 1)[0] : 0.f);
-        for (int x = 0; x < width - LANES; x += LANES) simd::store(to + x, value);
-        simd::store(to + width - LANES, value);
-      }
+    const int last = width - LANES, halo = plan.h.taps / 2, rows = this->rows, height = plan.h.inputs;
+    const int dilation = plan.h.dilation, skipped = plan.strips.reads_halo ? 0 : halo;
+    const int64_t pitch = plan.pitch, step = call.source.row;
+    const bool repeats = call.source.pixel == 0, sums = task.gradients;  // the gradient of a sum has one pixel
+    const auto fresh = simd::lane_ids() >= (LANES - width % LANES) % LANES;
+    const Element* image = address(call.source, frame, 0);
+    float* to = ring + slot(frame) + skipped * pitch;
+    vec bias = {};
+    for (int r = skipped - halo, end = plan.length + halo - skipped; r < end; ++r, to += pitch) {
+      const auto copy = [&](auto read) {
+        vec total = {}, value;
+        for (int x = 0; x < last; x += LANES) simd::store(to + x, value = read(x)), total += value;
+        simd::store(to + last, value = read(last));
+        if (sums && r >= 0 && r < rows) bias += total + (fresh ? value : vec{});
+      };
+      const int row = top + r * dilation;
+      if (row < 0 || row >= height)
+        copy([](int) { return vec{}; });
+      else if (repeats)
+        copy([value = simd::splat(simd::load(image + row * step, 1)[0])](int) { return value; });
+      else
+        copy([from = image + row * step](int x) { return simd::load(from + x); });
     }
+    totals[plan.taps] += bias;
   }
 
-  Window window(int frame) {
+  Window window_of(int frame) {
     const stencil::Span frame_taps = plan.t.inside(frame);
     TapRow* end = tap_rows.data();
     for (int i = frame_taps.first; i < frame_taps.end; ++i) {
@@ -147,38 +168,36 @@ template <class Element> class Planes {
     return {tap_rows.data(), end, plan.pitch};
   }
 
+  // A whole strip of floats is read and written in place. Any other goes through `buffer`.
   void filter_frame(int frame) {
-    const Window window = this->window(frame);
     const Strips strips = plan.strips;
     const int width = this->width;
-    const int64_t pitch = plan.pitch, centre = slot(frame) + plan.h.taps / 2 * pitch;
     const int64_t target_step = call.target.row * plan.h.dilation, saved_step = call.saved.row * plan.h.dilation;
-    vec strip[LONGEST_STRIP], bias = {};
+    vec buffer[LONGEST_STRIP];
     for (int first = 0; first < rows; first += strips.length) {
       const int count = std::min(strips.length, rows - first), row = top + first * plan.h.dilation;
+      const bool in_place = std::is_same_v<Element, float> && count == strips.length;
       Element* target = call.target.data ? address(call.target, frame, row) : nullptr;
-      const Element* saved = call.saved.data ? address(call.saved, frame, row) : nullptr;
+      Element* saved = call.saved.data ? address(call.saved, frame, row) : nullptr;
       for (int next = 0; next < width; next += LANES) {
         const int x = std::min(next, width - LANES);  // the last vector overlaps the one before it
-        const float* origin = ring + first * pitch + x;
-        if (target) {
-          strips.convolve(window, origin, weights, weights + plan.taps, strip);
-          for (int r = 0; r < count; ++r) simd::store(target + r * target_step + x, strip[r]);
+        const float* origin = ring + first * plan.pitch + x;
+        if (target && in_place) {
+          strips.convolve(window, origin, weights, weights + plan.taps, (float*)target + x, target_step);
+        } else if (target) {
+          strips.convolve(window, origin, weights, weights + plan.taps, floats(buffer), LANES);
+          for (int r = 0; r < count; ++r) simd::store(target + r * target_step + x, buffer[r]);
         }
-        if (saved) {
+        if (saved && in_place && x == next) {
+          strips.correlate(window, origin, (float*)saved + x, saved_step, totals);
+        } else if (saved) {
           const auto fresh = simd::lane_ids() >= next - x;
-          vec total = {};
-          for (int r = 0; r < count; ++r) {
-            strip[r] = fresh ? simd::load(saved + r * saved_step + x) : vec{};
-            total += simd::load(origin + centre + r * pitch);
-          }
-          for (int r = count; r < strips.length; ++r) strip[r] = vec{};
-          bias += fresh ? total : vec{};
-          strips.correlate(window, origin, strip, totals);
+          for (int r = 0; r < strips.length; ++r)
+            buffer[r] = r >= count ? vec{} : fresh ? simd::load(saved + r * saved_step + x) : vec{};
+          strips.correlate(window, origin, floats(buffer), LANES, totals);
         }
       }
     }
-    totals[plan.taps] += bias;
   }
 
   const Call& call;
@@ -188,6 +207,7 @@ template <class Element> class Planes {
   vec *const weights, *const totals;
   float* const ring;
   std::vector<TapRow> tap_rows;
+  Window window = {};
   int64_t channel, clip;  // of the unit in hand
   int top, rows;
 };

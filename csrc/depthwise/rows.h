@@ -3,7 +3,6 @@
 #pragma once
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "runtime/simd.h"
 
@@ -18,29 +17,6 @@ struct Row {
   int64_t channel_stride, pixel_stride;
   int channels, width;
 };
-
-template <int FROM, int... I> FASTVP_INLINE vec zip(vec a, vec b, std::integer_sequence<int, I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (FROM + I / 2 + I % 2 * LANES)...);
-#else
-  return __builtin_shuffle(a, b, simd::ivec{(FROM + I / 2 + I % 2 * LANES)...});
-#endif
-}
-
-template <int STEP = 1> FASTVP_INLINE void transpose(vec (&tile)[LANES]) {
-  if constexpr (STEP < LANES) {
-    constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
-    vec next[LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES / 2; ++i) {
-      next[2 * i] = zip<0>(tile[i], tile[i + LANES / 2], lanes);
-      next[2 * i + 1] = zip<LANES / 2>(tile[i], tile[i + LANES / 2], lanes);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; ++i) tile[i] = next[i];
-    transpose<2 * STEP>(tile);
-  }
-}
 
 // A row of float vectors: vector v of pixel w is `data[v * pitch + places[w]]`.
 struct Packed {
@@ -61,7 +37,7 @@ FASTVP_INLINE void move_tile(T* at, int64_t channel_stride, int lanes, int pixel
     else
       tile[i] = i < pixels ? data[places[i]] : vec{};
   }
-  transpose(tile);
+  simd::transpose(tile);
 #pragma GCC unroll 16
   for (int i = 0; i < LANES; ++i) {
     if (PACK && i < pixels) data[places[i]] = tile[i];
@@ -74,8 +50,8 @@ template <bool PACK, class T> void move(const Row& row, const Packed& packed) {
   const auto [bytes, channel_stride, pixel_stride, channels, width] = row;
   auto [data, pitch, places] = packed;
   int c = 0;
-  constexpr int RUN =
-      4;  // neighbouring vectors, since single ones a power of two apart crowd one set of the cache
+  // Neighbouring vectors move together, since single ones a power of two apart crowd one set of the cache.
+  constexpr int RUN = 4;
   for (; channel_stride == 1 && c + RUN * LANES <= channels; c += RUN * LANES, data += RUN * pitch) {
     T* at = reinterpret_cast<T*>(bytes) + c;
     for (int w = 0; w < width; ++w, at += pixel_stride) {

@@ -20,6 +20,8 @@ struct Window {
   int64_t step;  // floats between a strip's inputs, unless they are adjacent vectors
 };
 
+FASTVP_INLINE float* floats(vec* vectors) { return reinterpret_cast<float*>(vectors); }
+
 template <bool ADJACENT> FASTVP_INLINE auto line(const float* first, int64_t step) {
   return [=](int n) {
     vec input = simd::load(first + n * (ADJACENT ? LANES : step));
@@ -31,22 +33,24 @@ template <bool ADJACENT> FASTVP_INLINE auto line(const float* first, int64_t ste
 }
 
 template <int K, int R, bool HALO, bool ADJACENT>
-void convolve_strip(const Window& window, const float* origin, const vec* weights, const vec* bias, vec* out) {
+void convolve_strip(const Window& window, const float* origin, const vec* weights, const vec* bias, float* out,
+                    int64_t out_step) {
   vec outputs[R];
   STENCIL_UNROLL
   for (int r = 0; r < R; ++r) outputs[r] = *bias;
-  for (const TapRow* row = window.first; row < window.end; ++row)
-    stencil::convolve<K, R, HALO>(outputs, line<ADJACENT>(origin + row->offset, window.step),
+  const int64_t step = window.step;
+  for (const TapRow *row = window.first, *end = window.end; row < end; ++row)
+    stencil::convolve<K, R, HALO>(outputs, line<ADJACENT>(origin + row->offset, step),
                                   [taps = weights + row->tap](int n) { return taps[n]; });
   STENCIL_UNROLL
-  for (int r = 0; r < R; ++r) out[r] = outputs[r];
+  for (int r = 0; r < R; ++r) simd::store(out + r * (ADJACENT ? LANES : out_step), outputs[r]);
 }
 
 template <int K, int R, bool HALO, bool ADJACENT>
-void correlate_strip(const Window& window, const float* origin, const vec* saved, vec* totals) {
+void correlate_strip(const Window& window, const float* origin, const float* saved, int64_t saved_step, vec* totals) {
   vec centre[R];
   STENCIL_UNROLL
-  for (int r = 0; r < R; ++r) centre[r] = saved[r];
+  for (int r = 0; r < R; ++r) centre[r] = simd::load(saved + r * (ADJACENT ? LANES : saved_step));
   const int64_t step = window.step;
   for (const TapRow *row = window.first, *end = window.end; row < end; ++row) {
     vec sums[K] = {}, *taps = totals + row->tap;
@@ -61,6 +65,7 @@ constexpr int LONGEST_STRIP = 16;
 // The functions for strips of `length` outputs under rows of `taps` taps.
 struct Strips {
   int length, taps;
+  bool reads_halo;
   decltype(&convolve_strip<1, 1, true, true>) convolve;
   decltype(&correlate_strip<1, 1, true, true>) correlate;
 };
@@ -74,8 +79,8 @@ template <bool ADJACENT, int K, int R, int... SHORTER> Strips cheapest(stencil::
   }
   constexpr bool POINT = K == 1;  // has no halo to skip, so one form serves
   if (taps == K && outputs.strips_per_phase(R) == 1)
-    return {R, K, convolve_strip<K, R, POINT, ADJACENT>, correlate_strip<K, R, POINT, ADJACENT>};
-  return {R, K, convolve_strip<K, R, true, ADJACENT>, correlate_strip<K, R, true, ADJACENT>};
+    return {R, K, false, convolve_strip<K, R, POINT, ADJACENT>, correlate_strip<K, R, POINT, ADJACENT>};
+  return {R, K, true, convolve_strip<K, R, true, ADJACENT>, correlate_strip<K, R, true, ADJACENT>};
 }
 
 template <bool ADJACENT, int K, int... SMALLER> Strips first_dividing(stencil::Outputs outputs, int taps) {

@@ -4,7 +4,6 @@
 // packed to stay in the cache. Why: the bias, ReLU, residual and ReLU's derivative then cost no pass of their own.
 #include <algorithm>
 #include <memory>
-#include <utility>
 
 #include "runtime/guard.h"
 #include "runtime/simd.h"
@@ -32,28 +31,6 @@ struct alignas(64) Scratch {
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 FASTVP_INLINE int lanes(int64_t left) { return std::clamp<int64_t>(left, 0, LANES); }
-
-template <int HALF, size_t... I> FASTVP_INLINE vec zip(vec a, vec b, std::index_sequence<I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (HALF + I / 2 + I % 2 * LANES)...);
-#else
-  return __builtin_shuffle(a, b, ivec{int32_t(HALF + I / 2 + I % 2 * LANES)...});
-#endif
-}
-
-FASTVP_INLINE void transpose(vec (&v)[LANES]) {
-#pragma GCC unroll 4
-  for (int stage = 1; stage < LANES; stage *= 2) {
-    vec zipped[LANES];
-#pragma GCC unroll 8
-    for (int i = 0; i < LANES / 2; ++i) {
-      zipped[2 * i] = zip<0>(v[i], v[i + LANES / 2], std::make_index_sequence<LANES>{});
-      zipped[2 * i + 1] = zip<LANES / 2>(v[i], v[i + LANES / 2], std::make_index_sequence<LANES>{});
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; ++i) v[i] = zipped[i];
-  }
-}
 
 // Packs depth x width of b as panels of DEPTH x PANEL, with zeros to the end of the last vector.
 void pack_b(const Call& call, const float* b, int depth, int width, float* packed) {

@@ -3,6 +3,7 @@
 #pragma once
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
@@ -61,11 +62,23 @@ FASTVP_INLINE float sum(vec v) {
 #endif
 }
 
-FASTVP_INLINE vec widen(hvec h, bf16) { return (vec)(__builtin_convertvector(h, uvec) << 16); }
+FASTVP_INLINE vec widen(hvec h, bf16) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would convert each half on its own
+  return (vec)((uvec)_mm256_cvtepu16_epi32((__m128i)h) << 16);
+#else
+  return (vec)(__builtin_convertvector(h, uvec) << 16);
+#endif
+}
 
 FASTVP_INLINE hvec narrow(vec v, bf16) {
   uvec bits = (uvec)v, rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector(v == v ? rounded : uvec{} + 0x7fc0, hvec);
+  rounded = v == v ? rounded : uvec{} + 0x7fc0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i words = (__m256i)rounded;
+  return (hvec)_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
+  return __builtin_convertvector(rounded, hvec);
+#endif
 }
 
 FASTVP_INLINE vec widen(hvec h, f16) {
@@ -128,6 +141,38 @@ template <class Half> FASTVP_INLINE vec load(const Half* p, int n) {
 template <class Half> FASTVP_INLINE void store(Half* p, vec v, int n) {
   _mm256_mask_storeu_epi16(p, mask(n), (__m256i)narrow(v, Half{}));
 }
+#elif defined(__AVX2__)
+FASTVP_INLINE vec load(const float* p, int n) {
+  return n == LANES ? load(p) : (vec)_mm256_maskload_ps(p, (__m256i)(lane_ids() < n));
+}
+
+template <class Half> FASTVP_INLINE vec load(const Half* p, int n) {
+  if (n == LANES) return load(p);
+  const __m128i pairs = _mm_cmplt_epi32(_mm_setr_epi32(0, 1, 2, 3), _mm_set1_epi32(n / 2));
+  hvec h = (hvec)_mm_maskload_epi32(reinterpret_cast<const int*>(p), pairs);
+  if (n % 2) h = hvec{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(n - 1) ? hvec{} + p[n - 1].bits : h;
+  return widen(h, Half{});
+}
+
+// Stores the first `bytes` of `v`, an even number below 16. A masked store takes tens of cycles on AMD.
+FASTVP_INLINE void store_bytes(void* to, __m128i v, int bytes) {
+  char* p = static_cast<char*>(to);
+  if (bytes & 8) std::memcpy(p, &v, 8), v = _mm_srli_si128(v, 8), p += 8;
+  if (bytes & 4) std::memcpy(p, &v, 4), v = _mm_srli_si128(v, 4), p += 4;
+  if (bytes & 2) std::memcpy(p, &v, 2);
+}
+
+FASTVP_INLINE void store(float* p, vec v, int n) {
+  if (n == LANES) return store(p, v);
+  __m128 half = _mm256_castps256_ps128(v);
+  if (n & 4) _mm_storeu_ps(p, half), half = _mm256_extractf128_ps(v, 1), p += 4;
+  store_bytes(p, (__m128i)half, n % 4 * sizeof(float));
+}
+
+template <class Half> FASTVP_INLINE void store(Half* p, vec v, int n) {
+  if (n == LANES) return store(p, v);
+  store_bytes(p, (__m128i)narrow(v, Half{}), n * sizeof(Half));
+}
 #else
 template <class T> FASTVP_INLINE vec load(const T* p, int n) {
   if (n == LANES) return load(p);
@@ -143,5 +188,44 @@ template <class T> FASTVP_INLINE void store(T* p, vec v, int n) {
   std::memcpy(p, part, n * sizeof(T));
 }
 #endif
+
+// Interleaves half of the lanes of a and b, from lane FROM on, within each block of BLOCK lanes.
+template <int BLOCK, int FROM, int... I> FASTVP_INLINE vec zip(vec a, vec b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (I / BLOCK * BLOCK + FROM + I % BLOCK / 2 + I % 2 * LANES)...);
+#else
+  return __builtin_shuffle(a, b, ivec{(I / BLOCK * BLOCK + FROM + I % BLOCK / 2 + I % 2 * LANES)...});
+#endif
+}
+
+// Transposes each BLOCK x BLOCK square of BLOCK vectors.
+template <int BLOCK, int STEP = 1> FASTVP_INLINE void transpose_blocks(vec* rows) {
+  if constexpr (STEP < BLOCK) {
+    constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
+    vec next[BLOCK];
+#pragma GCC unroll 16
+    for (int i = 0; i < BLOCK / 2; ++i) {
+      next[2 * i] = zip<BLOCK, 0>(rows[i], rows[i + BLOCK / 2], lanes);
+      next[2 * i + 1] = zip<BLOCK, BLOCK / 2>(rows[i], rows[i + BLOCK / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < BLOCK; ++i) rows[i] = next[i];
+    transpose_blocks<BLOCK, 2 * STEP>(rows);
+  }
+}
+
+FASTVP_INLINE void transpose(vec (&tile)[LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // only shuffles within a half take one instruction
+  transpose_blocks<4>(tile);
+  transpose_blocks<4>(tile + 4);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const vec top = tile[i], bottom = tile[i + 4];
+    tile[i] = _mm256_permute2f128_ps(top, bottom, 0x20), tile[i + 4] = _mm256_permute2f128_ps(top, bottom, 0x31);
+  }
+#else
+  transpose_blocks<LANES>(tile);
+#endif
+}
 
 }  // namespace simd

@@ -18,7 +18,7 @@ def _slower(backend: str, x: Tensor, weights: Sequence[Tensor], biases: Biases, 
     """oneDNN has a good kernel for plain images. Frames of a clip cost it copies, and dilation a slow path."""
     if not x.is_cpu or x.dim() == 5 or steps.dilation > 1:
         return None
-    if x.numel() > 2**22:  # PyTorch's outputs then come on fresh small pages
+    if x.numel() > 2**22 * steps.down[1] * steps.down[2]:  # PyTorch's outputs then come on fresh small pages
         return None
     dtype, recording = compute_dtype(x), torch.is_grad_enabled()
     if dtype != torch.float32 and (recording or dtype != torch.bfloat16 or not cpu_multiplies_bfloat16()):
@@ -31,8 +31,9 @@ def _slower(backend: str, x: Tensor, weights: Sequence[Tensor], biases: Biases, 
         and (taps <= 9 or not trains)
     ):
         return "oneDNN filters small channels-last images in place, where the stencil packs them"
-    if x.shape[3] <= 8 and not trains:
-        return "oneDNN is faster at inference on images this narrow"
+    width = x.shape[3] // steps.down[2]
+    if (width < 16 and not trains) or (width < 8 and taps <= 9):
+        return "oneDNN is faster on images this narrow"
     return None
 
 
