@@ -16,7 +16,8 @@ struct ChannelVectors : Plan {
   static constexpr int TILE_CHANNELS = 64;          // of a channels-last task
   static constexpr int64_t RING_BYTES = 256 << 10;  // to stay in the L2 cache
   static constexpr int BAND_FRAMES = 32;            // the most frames in a unit whose filter spans frames
-  static constexpr int FEWEST_TASKS = 32, FEWEST_ROWS = 32;  // rows are cut to get the first, down to the second
+  static constexpr int FEWEST_TASKS = 32,
+                       FEWEST_ROWS = 32;  // rows are cut to get the first, down to the second
   // A unit with up to this many bytes for each vector of channels is prefetched during the unit before it.
   static constexpr int64_t SMALL_BYTES = 32 << 10;
 
@@ -108,7 +109,8 @@ class Ring {
       for_parameters(weights, !call.backward, [&](float& lane, int64_t at) { lane = call.parameters[at]; });
     for (int64_t index = task.begin; index < task.end; ++index)
       filter(plan.unit(index), plan.unit(std::min(index + 1, task.end - 1)), index + 1 < task.end);
-    if (task.gradients) for_parameters(totals, true, [&](float& lane, int64_t at) { task.gradients[at] = lane; });
+    if (task.gradients)
+      for_parameters(totals, true, [&](float& lane, int64_t at) { task.gradients[at] = lane; });
   }
 
  private:
@@ -196,9 +198,11 @@ class Ring {
           for (auto& prefetch : ahead) prefetch.step();
         const int64_t at = v * plan.pitch + place;
         if (call.target.data)
-          plan.strips.convolve(window, floats(ring + at), filter, filter + plan.taps, floats(output + at), LANES);
+          plan.strips.convolve(window, floats(ring + at), filter, filter + plan.taps, floats(output + at),
+                               LANES);
         if (call.saved.data)
-          plan.strips.correlate(window, floats(ring + at), floats(saved + at), LANES, totals + v * (plan.taps + 1));
+          plan.strips.correlate(window, floats(ring + at), floats(saved + at), LANES,
+                                totals + v * (plan.taps + 1));
       }
     }
   }

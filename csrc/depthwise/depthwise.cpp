@@ -36,7 +36,8 @@ struct PassThrough : Plan {
     for (int64_t unit = task.begin; unit < task.end; ++unit)
       for (int64_t h = 0; h < height; h += rows_at_once) {
         const auto row = [&](const View& view) {
-          const int64_t at = view.offset(unit / call.inputs[T], group.first + task.first, unit % call.inputs[T], h);
+          const int64_t at =
+              view.offset(unit / call.inputs[T], group.first + task.first, unit % call.inputs[T], h);
           return rows::Row{view.data + at * sizeof(Element), view.channel, view.pixel, int(task.channels),
                            int(rows_at_once * width)};
         };
@@ -80,7 +81,8 @@ void run(const Call& call) {
 
   simd::parallel_for<simd::Schedule::ON_DEMAND>(parts * count, threads, [&](int64_t task) {
     const auto [plan, first] = tiles[task % count];
-    const int64_t part = task / count, begin = part * plan->units / parts, end = (part + 1) * plan->units / parts;
+    const int64_t part = task / count, begin = part * plan->units / parts,
+                  end = (part + 1) * plan->units / parts;
     if (begin < end)
       plan->run({first, std::min(plan->tile, plan->group.channels - first), begin, end,
                  reinterpret_cast<float*>(buffers.get() + thread_id() * scratch),

@@ -22,9 +22,12 @@ template <class G> struct Filter {
     int i, j, k;
   };
   static STENCIL_INLINE Tap first_tap(int row) {
-    return {row / SEGMENTS / G::TAPS_B, row / SEGMENTS % G::TAPS_B, row % SEGMENTS * (TAP_STEP > 1 ? 1 : G::K)};
+    return {row / SEGMENTS / G::TAPS_B, row / SEGMENTS % G::TAPS_B,
+            row % SEGMENTS * (TAP_STEP > 1 ? 1 : G::K)};
   }
-  static STENCIL_INLINE int index(int i, int j, int k) { return i * G::STEP_A + j * G::STEP_B + k * G::STEP_S; }
+  static STENCIL_INLINE int index(int i, int j, int k) {
+    return i * G::STEP_A + j * G::STEP_B + k * G::STEP_S;
+  }
 };
 
 template <class G, class T, class Index>
@@ -46,7 +49,8 @@ STENCIL_INLINE void add_rows(Vec<G::V> (&outputs)[G::R], const AnyStrip& strip, 
   constexpr int STEP = Filter<G>::TAP_STEP;
   if constexpr (STEP == 1) {
     for (int k = 0; k < G::TAPS_S; k += G::K)
-      stencil::convolve<G::K, G::R, G::HALO>(outputs, strip.line(i, j, k), [=](int n) { return weight(k + n); });
+      stencil::convolve<G::K, G::R, G::HALO>(outputs, strip.line(i, j, k),
+                                             [=](int n) { return weight(k + n); });
   } else if constexpr (SEGMENT < Filter<G>::SEGMENTS) {
     if (strip.s.aligned(strip.at.s, SEGMENT))
       stencil::convolve<ceil_div(G::TAPS_S - SEGMENT, STEP), G::R, true>(
@@ -144,12 +148,9 @@ template <bool REDUCE, class T, class Index, class G, class... Rest>
 STENCIL_INLINE void serve(const Call& call, int slot, unsigned part, float* shared) {
   if constexpr (sizeof...(Rest) > 0)
     if (slot >= G::SLOTS) return serve<REDUCE, T, Index, Rest...>(call, slot - G::SLOTS, part, shared);
-  if constexpr (REDUCE)
-    reduce_tile<G, T, Index>(call, slot, part, shared);
-  else if constexpr (G::WEIGHT < 0)
-    pass_tile<G, T, Index>(call, slot, part);
-  else
-    filter_tile<G, T, Index>(call, slot, part, shared);
+  if constexpr (REDUCE) reduce_tile<G, T, Index>(call, slot, part, shared);
+  else if constexpr (G::WEIGHT < 0) pass_tile<G, T, Index>(call, slot, part);
+  else filter_tile<G, T, Index>(call, slot, part, shared);
 }
 
 template <bool REDUCE, class T, class Index, class... Groups>

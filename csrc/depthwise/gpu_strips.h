@@ -35,7 +35,9 @@ template <class G, int ROWS, int LENGTH> struct Boxes {
         across{int(call.centre_sizes[G::B]), G::SPACING_B},
         along{int(call.centre_sizes[G::S]), G::DILATION_S * G::UP_S} {}
 
-  STENCIL_INLINE unsigned count() const { return clips * planes * along.strips(LENGTH) * across.strips(ROWS); }
+  STENCIL_INLINE unsigned count() const {
+    return clips * planes * along.strips(LENGTH) * across.strips(ROWS);
+  }
 
   STENCIL_INLINE Position corner(unsigned index) const {
     const auto digit = [&](unsigned base) {
@@ -93,7 +95,8 @@ template <class G, class T, class Index> struct Strip {
   STENCIL_INLINE T* output(int r) const { return advance(centre, centre_step, r); }
   // The input under tap (i, j, k) of the first output.
   STENCIL_INLINE const T* input(int i, int j, int k) const {
-    return source + (a.source(at.a, i) * source_a + b.source(at.b, j) * source_b + s.source(at.s, k) * source_s);
+    return source +
+           (a.source(at.a, i) * source_a + b.source(at.b, j) * source_b + s.source(at.s, k) * source_s);
   }
 
   // The inputs of the row of taps that starts at tap (i, j, k), with zeros in the padding.
@@ -103,8 +106,8 @@ template <class G, class T, class Index> struct Strip {
       return (1u << least(ceil_div(most(distance, 0), G::DILATION_S * G::DOWN_S), 31)) - 1;
     };
     const int start = s.source(at.s, k);
-    return [first = input(i, j, k), inside = within(s.inputs - start) & ~within(-start), step = source_step](
-               int n) { return load<G::V>(advance(first, step, n), inside & 1u << n); };
+    return [first = input(i, j, k), inside = within(s.inputs - start) & ~within(-start),
+            step = source_step](int n) { return load<G::V>(advance(first, step, n), inside & 1u << n); };
   }
 };
 
@@ -128,7 +131,8 @@ template <class G> struct Halo {
       const int i = cell / (ROWS * COLUMNS), j = cell / COLUMNS % ROWS, k = cell % COLUMNS;
       const bool inside = channel < channels && corner.a.reads(corner.at.a, i) &&
                           corner.b.reads(corner.at.b, j) && corner.s.reads(corner.at.s, k);
-      put<G::CHUNK>(staged + cell * WIDTH + channel, fetch<G::CHUNK>(corner.input(i, j, k) + channel, inside));
+      put<G::CHUNK>(staged + cell * WIDTH + channel,
+                    fetch<G::CHUNK>(corner.input(i, j, k) + channel, inside));
     }
   }
 };
@@ -170,7 +174,8 @@ STENCIL_INLINE void for_strips(const Call& call, int tile, unsigned part, float*
       Halo<G>::stage(Strip<G, T, Index>(call, at, first), G::CHANNELS - first, staged);
       __syncthreads();
       at.b += row * G::DILATION_B, at.s += column * G::DILATION_S;
-      const StagedStrip<G, T, Index> strip{{call, at, first + lane}, staged + Halo<G>::offset(0, row, column) + lane};
+      const StagedStrip<G, T, Index> strip{{call, at, first + lane},
+                                           staged + Halo<G>::offset(0, row, column) + lane};
       if (first + lane < G::CHANNELS && strip.exists(call)) body(strip);
       __syncthreads();
     }

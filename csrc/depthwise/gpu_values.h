@@ -90,10 +90,8 @@ template <int V, class T> STENCIL_INLINE Vec<V> load(const T* at, bool inside) {
   Vec<V> value;
   STENCIL_UNROLL
   for (int v = 0; v < V; ++v) {
-    if constexpr (sizeof(T) == 4)
-      value.lanes[v] = __uint_as_float(bits.words[v]);
-    else
-      value.lanes[v] = widen(bits.words[v / 2], v % 2, T{});
+    if constexpr (sizeof(T) == 4) value.lanes[v] = __uint_as_float(bits.words[v]);
+    else value.lanes[v] = widen(bits.words[v / 2], v % 2, T{});
   }
   return value;
 }
@@ -102,10 +100,8 @@ template <int V, class T> STENCIL_INLINE void store(T* at, const Vec<V>& value) 
   Bits<V * sizeof(T)> bits;
   STENCIL_UNROLL
   for (int v = 0; v < V; v += 4 / sizeof(T)) {
-    if constexpr (sizeof(T) == 4)
-      bits.words[v] = __float_as_uint(value.lanes[v]);
-    else
-      bits.words[v / 2] = narrow(value.lanes[v], value.lanes[least(v + 1, V - 1)], T{});
+    if constexpr (sizeof(T) == 4) bits.words[v] = __float_as_uint(value.lanes[v]);
+    else bits.words[v / 2] = narrow(value.lanes[v], value.lanes[least(v + 1, V - 1)], T{});
   }
   put<V>(at, bits);
 }

@@ -19,13 +19,13 @@ struct PixelVectors : Plan {
   const stencil::Axis t, h, w;
   const stencil::Outputs down_image;
   const Strips strips;
-  const int taps, pad;  // pad: the zeros on each side of a row
-  const int band;       // a unit's frames: all of them, if the filter spans frames
-  const int slots;      // the ring's planes
-  const int64_t pitch;  // the floats of a row
-  int length;           // a unit's rows
+  const int taps, pad;                    // pad: the zeros on each side of a row
+  const int band;                         // a unit's frames: all of them, if the filter spans frames
+  const int slots;                        // the ring's planes
+  const int64_t pitch;                    // the floats of a row
+  int length;                             // a unit's rows
   std::vector<std::pair<int, int>> cuts;  // each unit's first row and its count of rows
-  int64_t plane;        // the floats of a plane
+  int64_t plane;                          // the floats of a plane
 
   PixelVectors(const Call& call, const Group& group)
       : Plan(call, group),
@@ -85,7 +85,8 @@ template <class Element> class Planes {
     for (int64_t c = task.first; c < task.first + task.channels; ++c) {
       channel = plan.group.first + c;
       if (call.target.data)
-        for_parameters(c, !call.backward, [&](int tap, int64_t at) { weights[tap] = simd::splat(call.parameters[at]); });
+        for_parameters(c, !call.backward,
+                       [&](int tap, int64_t at) { weights[tap] = simd::splat(call.parameters[at]); });
       std::fill_n(totals, plan.taps + 1, vec{});
       const int cuts = plan.cuts.size(), bands = plan.t.inputs / plan.band;
       int cut = task.begin % cuts, band = task.begin / cuts % bands;
@@ -133,7 +134,8 @@ template <class Element> class Planes {
     const int last = width - LANES, halo = plan.h.taps / 2, rows = this->rows, height = plan.h.inputs;
     const int dilation = plan.h.dilation, skipped = plan.strips.reads_halo ? 0 : halo;
     const int64_t pitch = plan.pitch, step = call.source.row;
-    const bool repeats = call.source.pixel == 0, sums = task.gradients;  // the gradient of a sum has one pixel
+    const bool repeats = call.source.pixel == 0,
+               sums = task.gradients;  // the gradient of a sum has one pixel
     const auto fresh = simd::lane_ids() >= (LANES - width % LANES) % LANES;
     const Element* image = address(call.source, frame, 0);
     float* to = ring + slot(frame) + skipped * pitch;
@@ -146,12 +148,10 @@ template <class Element> class Planes {
         if (sums && r >= 0 && r < rows) bias += total + (fresh ? value : vec{});
       };
       const int row = top + r * dilation;
-      if (row < 0 || row >= height)
-        copy([](int) { return vec{}; });
+      if (row < 0 || row >= height) copy([](int) { return vec{}; });
       else if (repeats)
         copy([value = simd::splat(simd::load(image + row * step, 1)[0])](int) { return value; });
-      else
-        copy([from = image + row * step](int x) { return simd::load(from + x); });
+      else copy([from = image + row * step](int x) { return simd::load(from + x); });
     }
     totals[plan.taps] += bias;
   }
@@ -172,7 +172,8 @@ template <class Element> class Planes {
   void filter_frame(int frame) {
     const Strips strips = plan.strips;
     const int width = this->width;
-    const int64_t target_step = call.target.row * plan.h.dilation, saved_step = call.saved.row * plan.h.dilation;
+    const int64_t target_step = call.target.row * plan.h.dilation,
+                  saved_step = call.saved.row * plan.h.dilation;
     vec buffer[LONGEST_STRIP];
     for (int first = 0; first < rows; first += strips.length) {
       const int count = std::min(strips.length, rows - first), row = top + first * plan.h.dilation;

@@ -32,10 +32,8 @@ FASTVP_INLINE void move_tile(T* at, int64_t channel_stride, int lanes, int pixel
   vec tile[LANES];
 #pragma GCC unroll 16
   for (int i = 0; i < LANES; ++i) {
-    if constexpr (PACK)
-      tile[i] = i < lanes ? simd::load(at + i * channel_stride, pixels) : vec{};
-    else
-      tile[i] = i < pixels ? data[places[i]] : vec{};
+    if constexpr (PACK) tile[i] = i < lanes ? simd::load(at + i * channel_stride, pixels) : vec{};
+    else tile[i] = i < pixels ? data[places[i]] : vec{};
   }
   simd::transpose(tile);
 #pragma GCC unroll 16
@@ -58,10 +56,8 @@ template <bool PACK, class T> void move(const Row& row, const Packed& packed) {
       vec* place = data + places[w];
 #pragma GCC unroll 16
       for (int v = 0; v < RUN; ++v) {
-        if constexpr (PACK)
-          place[v * pitch] = simd::load(at + v * LANES);
-        else
-          simd::store(at + v * LANES, place[v * pitch]);
+        if constexpr (PACK) place[v * pitch] = simd::load(at + v * LANES);
+        else simd::store(at + v * LANES, place[v * pitch]);
       }
     }
   }
@@ -71,17 +67,13 @@ template <bool PACK, class T> void move(const Row& row, const Packed& packed) {
     if (channel_stride == 1 && lanes == LANES) {
 #pragma GCC unroll 4
       for (int w = 0; w < width; ++w, at += pixel_stride) {
-        if constexpr (PACK)
-          data[places[w]] = simd::load(at);
-        else
-          simd::store(at, data[places[w]]);
+        if constexpr (PACK) data[places[w]] = simd::load(at);
+        else simd::store(at, data[places[w]]);
       }
     } else if (channel_stride == 1) {
       for (int w = 0; w < width; ++w, at += pixel_stride) {
-        if constexpr (PACK)
-          data[places[w]] = simd::load(at, lanes);
-        else
-          simd::store(at, data[places[w]], lanes);
+        if constexpr (PACK) data[places[w]] = simd::load(at, lanes);
+        else simd::store(at, data[places[w]], lanes);
       }
     } else if (pixel_stride == 1) {
       int w = 0;

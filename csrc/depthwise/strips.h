@@ -33,8 +33,8 @@ template <bool ADJACENT> FASTVP_INLINE auto line(const float* first, int64_t ste
 }
 
 template <int K, int R, bool HALO, bool ADJACENT>
-void convolve_strip(const Window& window, const float* origin, const vec* weights, const vec* bias, float* out,
-                    int64_t out_step) {
+void convolve_strip(const Window& window, const float* origin, const vec* weights, const vec* bias,
+                    float* out, int64_t out_step) {
   vec outputs[R];
   STENCIL_UNROLL
   for (int r = 0; r < R; ++r) outputs[r] = *bias;
@@ -47,7 +47,8 @@ void convolve_strip(const Window& window, const float* origin, const vec* weight
 }
 
 template <int K, int R, bool HALO, bool ADJACENT>
-void correlate_strip(const Window& window, const float* origin, const float* saved, int64_t saved_step, vec* totals) {
+void correlate_strip(const Window& window, const float* origin, const float* saved, int64_t saved_step,
+                     vec* totals) {
   vec centre[R];
   STENCIL_UNROLL
   for (int r = 0; r < R; ++r) centre[r] = simd::load(saved + r * (ADJACENT ? LANES : saved_step));
@@ -88,8 +89,7 @@ template <bool ADJACENT, int K, int... SMALLER> Strips first_dividing(stencil::O
     if (taps % K) return first_dividing<ADJACENT, SMALLER...>(outputs, taps);
   if constexpr (simd::REGISTERS == 32 && LANES > 4)
     return cheapest<ADJACENT, K, LONGEST_STRIP, 11, 8, 6>(outputs, taps);
-  else
-    return cheapest<ADJACENT, K, 8, 6>(outputs, taps);
+  else return cheapest<ADJACENT, K, 8, 6>(outputs, taps);
 }
 
 // The strips for a filter that has `taps` taps along them.

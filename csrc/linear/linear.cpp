@@ -140,7 +140,8 @@ Range part(int64_t size, int64_t index, int64_t parts, int64_t unit) {
 }
 
 // Adds one block of terms to a block of the result.
-void add_block(const Call& call, int64_t split, Range rows, Range columns, Range terms, bool first, bool last) {
+void add_block(const Call& call, int64_t split, Range rows, Range columns, Range terms, bool first,
+               bool last) {
   static thread_local std::unique_ptr<Scratch> scratch;
   if (!scratch) scratch.reset(new Scratch);
   const int width = columns.end - columns.begin, depth = terms.end - terms.begin;

@@ -28,8 +28,12 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 
-struct bf16 { uint16_t bits; };
-struct f16 { uint16_t bits; };
+struct bf16 {
+  uint16_t bits;
+};
+struct f16 {
+  uint16_t bits;
+};
 
 // The codes by which Python names a tensor's dtype.
 enum Dtype { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2 };
@@ -190,7 +194,8 @@ template <class T> FASTVP_INLINE void store(T* p, vec v, int n) {
 #endif
 
 // Interleaves half of the lanes of a and b, from lane FROM on, within each block of BLOCK lanes.
-template <int BLOCK, int FROM, int... I> FASTVP_INLINE vec zip(vec a, vec b, std::integer_sequence<int, I...>) {
+template <int BLOCK, int FROM, int... I>
+FASTVP_INLINE vec zip(vec a, vec b, std::integer_sequence<int, I...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, (I / BLOCK * BLOCK + FROM + I % BLOCK / 2 + I % 2 * LANES)...);
 #else
@@ -221,7 +226,8 @@ FASTVP_INLINE void transpose(vec (&tile)[LANES]) {
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     const vec top = tile[i], bottom = tile[i + 4];
-    tile[i] = _mm256_permute2f128_ps(top, bottom, 0x20), tile[i + 4] = _mm256_permute2f128_ps(top, bottom, 0x31);
+    tile[i] = _mm256_permute2f128_ps(top, bottom, 0x20),
+    tile[i + 4] = _mm256_permute2f128_ps(top, bottom, 0x31);
   }
 #else
   transpose_blocks<LANES>(tile);

@@ -31,9 +31,10 @@ def _slower(backend: str, x: Tensor, weights: Sequence[Tensor], biases: Biases, 
         and (taps <= 9 or not trains)
     ):
         return "oneDNN filters small channels-last images in place, where the stencil packs them"
-    width = x.shape[3] // steps.down[2]
-    if (width < 16 and not trains) or (width < 8 and taps <= 9):
-        return "oneDNN is faster on images this narrow"
+    if not trains and (steps.strided or x.shape[3] <= 16):
+        return "oneDNN is faster at inference on strided or narrow images"
+    if x.shape[3] < 8 and taps <= 9:
+        return "oneDNN is faster with so small a filter on images this narrow"
     return None
 
 

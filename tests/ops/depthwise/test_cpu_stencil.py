@@ -1,5 +1,6 @@
 """The CPU stencil under each instruction set, and the functions and layers over it."""
 
+import dataclasses
 import random
 
 import pytest
@@ -12,6 +13,9 @@ from fastvp.csrc.runtime import cpu, toolchain
 from fastvp.nn.depthwise import DepthwiseConv2d, InceptionDWConv3d
 from fastvp.ops import dwconv3d, dwconv_transpose2d, dwconv_transpose3d
 from fastvp.ops.core.dispatch import backend, record
+from fastvp.ops.core.miniatures import miniatures
+from fastvp.ops.core.registration import OPERATORS
+from fastvp.ops.depthwise import torch_path
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
 from fastvp.ops.depthwise.inception_dwconv3d import inception_dwconv3d
 from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, Problem, fenced, inception, random_problem
@@ -48,6 +52,23 @@ def test_random_problems(isa, monkeypatch):
 )
 def test_large_problems(problem):
     problem.check(depthwise_cpu)
+
+
+def test_pytorch_stands_in_for_the_cuda_kernels():
+    generator = random.Random(0)
+    for _ in range(25):
+        dataclasses.replace(random_problem(generator), dtype=torch.float32).check(torch_path)
+
+
+@pytest.mark.parametrize(
+    ("steps", "size"), [([1, 1, 1, 1, 1, 2, 2], (25, 19)), ([1, 1, 2, 2, 1, 1, 1], (100, 75))]
+)
+def test_a_strided_miniature_has_matching_shapes(steps, size):
+    x, parameters, settings = torch.randn(5, 2, 50, 38), torch.randn(18), ([2, 1, 3, 3, 0], steps, True, True)
+    small = next(miniatures("depthwise_backward", (torch.randn(5, 2, *size), x, parameters, *settings)))
+    body = OPERATORS["depthwise_backward"].body
+    assert small[1].numel() < x.numel() / 4
+    torch.testing.assert_close(body(*small, depthwise_cpu), body(*small, torch_path))
 
 
 def test_bits_do_not_depend_on_the_threads(monkeypatch):
@@ -139,7 +160,7 @@ def test_no_weights_copy_the_input():
 )
 def test_auto_leaves_onednn_its_best_cases(size, layout, trains, wanted):
     with record() as log, torch.set_grad_enabled(trains):
-        DepthwiseConv2d(16, size)(torch.randn(2, 16, 16, 16).to(memory_format=layout))
+        DepthwiseConv2d(16, size)(torch.randn(2, 16, 12, 20).to(memory_format=layout))
     assert log == [("dwconv2d", wanted)]
 
 

@@ -1,11 +1,14 @@
-"""The plans that only large tensors get, on a real GPU."""
+"""Every candidate, and the presets' sizes, on a real GPU."""
+
+import random
 
 import pytest
 import torch
 
+from fastvp.csrc.depthwise.cuda_bindings import candidates
 from fastvp.nn.depthwise import DepthwiseConv2d, InceptionDWConv3d
 from fastvp.ops.core.dispatch import backend
-from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, fenced
+from tests.ops.depthwise.problems import FRAMES_LAST, LAST, PLANAR, fenced, random_problem
 
 pytestmark = pytest.mark.gpu
 
@@ -25,3 +28,11 @@ def test_siam_shapes(shape, order, dtype, no_tf32):
         for got, wanted in zip(*results, strict=True):
             error = (got.float() - wanted.float()).abs().max() / wanted.float().abs().max()
             assert error <= max(1e-4, torch.finfo(got.dtype).eps), layer
+
+
+@pytest.mark.parametrize("tiles", candidates(90), ids=str)
+def test_random_problems(tiles, no_tf32):
+    generator = random.Random(0)
+    with torch.device("cuda"):
+        for _ in range(8):
+            random_problem(generator).check(tiles)
