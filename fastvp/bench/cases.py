@@ -99,10 +99,11 @@ def _models(gpu: bool) -> list[Case]:
         large,
         replace(large, name=f"{large.name}-recompute", extras=dict(recompute=True)),
     ]
-    streams = dict(size=(704, 704))  # just large enough for inference to stream the predictor's rows
+    # The smaller size must take the same path: at 704x704, inference starts to run the predictor in pieces.
+    in_pieces = dict(size=(704, 704))
     for name, size in RESOLUTIONS.items():
         settings = dict(preset="mmvp-ucf", batch=1, size=size)
-        cases.append(Case(f"infer/mmvp-ucf/{name}", w.model, settings, "forward", smaller=streams))
+        cases.append(Case(f"infer/mmvp-ucf/{name}", w.model, settings, "forward", smaller=in_pieces))
     modes: dict[str, Mode] = {"step/mmvp-local/1080p": "step", "infer/mmvp-local/1080p": "forward"}
     for name, mode in modes.items():
         settings = dict(preset="mmvp-local", batch=1, size=RESOLUTIONS["1080p"])

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fastvp.bench.contenders import is_ours
 
-#: The relative error allowed in (outputs, gradients). Gradients jump where rounding flips a ReLU.
+#: The relative error allowed in (outputs, gradients): in float32 on a CPU, in 16 bits or TF32, and for a baseline.
+#: Gradients get more room, because they jump where rounding flips a ReLU.
 EXACT, ROUNDED, LOOSE = (1e-3, 3e-2), (2e-2, 0.15), (0.1, 0.5)
 #: A rounded result may also be this many times as far off as PyTorch's own in the same dtype.
 STOCK_FACTOR = 3

@@ -30,7 +30,8 @@ class _SampleCall(nn.Module):
         self.outline = tree_map_only(Tensor, lambda x: x.to("meta"), arguments)
 
     def forward(self, *inputs: Tensor) -> Any:
-        given, arguments = iter(inputs), {}
+        given = iter(inputs)
+        arguments: Arguments = {}
         for name, value in self.outline.items():
             source = iter([getattr(self, key) for key in self.held[name]]) if name in self.held else given
             if isinstance(value, list | tuple):

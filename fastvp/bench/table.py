@@ -29,10 +29,12 @@ def _scaled(value: float | None, units: dict[str, float], gap: str) -> str:
 
 
 def duration(seconds: float | None, gap: str = "") -> str:
+    """A time to three digits, with `gap` before its unit."""
     return _scaled(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6}, gap)
 
 
 def amount(size: float | None, gap: str = "") -> str:
+    """The same for bytes."""
     return _scaled(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3}, gap)
 
 

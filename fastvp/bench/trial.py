@@ -28,7 +28,15 @@ def draw_targets(mode: Mode, outputs: list[torch.Size], device: torch.device) ->
 
 
 class Trial:
-    """`call` runs the case once, and returns the outputs and the gradients."""
+    """A contender with its own copy of a workload. `call` runs it once, and returns the outputs and the gradients.
+
+    Args:
+        contender: The backend, dtype and layout, and whether to compile or capture a graph.
+        workload: What to run. It is copied.
+        mode: Forward, backward or a training step.
+        targets: From `draw_targets`, and the same for all contenders.
+        device: Where to run.
+    """
 
     def __init__(
         self,

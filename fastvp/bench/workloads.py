@@ -1,4 +1,4 @@
-"""The workloads: each op, the modules of `fastvp.nn`, and the models."""
+"""The workloads: each op, the modules of `fastvp.nn`, and the models. `shape` is that of the first input."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -53,8 +53,8 @@ def _products(shape: Shape, matrices: int) -> float:
     return 2.0 * batch * matrices * channels * (height * width) ** 2
 
 
-def motion_matrices(shape: Shape, **window: int) -> Workload:
-    return Workload(Call(partial(ops.motion_matrices, **window)), [torch.randn(shape)], (2,))
+def motion_matrices(shape: Shape, radius: int | None = None) -> Workload:
+    return Workload(Call(partial(ops.motion_matrices, radius=radius)), [torch.randn(shape)], (2,))
 
 
 def compose(shape: Shape, ahead: int = 1) -> Workload:
