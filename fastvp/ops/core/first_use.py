@@ -106,6 +106,15 @@ def _run_check(call: Call, path: Any, plan: Plan) -> str | None:
     raise AssertionError("no miniature launches the binaries of this call")
 
 
+def _compile(call: Call, path: Any, launches: Iterable[Launch]) -> tuple[Failure, Exception] | None:
+    """Compile or load a plan's kernels, and describe the first that fails."""
+    for launch, error in list(compile_all(launches, call.device)):
+        if error is not None:
+            fault = f"does not compile ({_describe(error)})"
+            return Failure(call.operator, repr(path), {digest(launch.binary): launch.name}, fault), error
+    return None
+
+
 def check(call: Call, path: Any, plan: Plan) -> Failure | None:
     """Why a candidate's plan can't be trusted, or None. Only binaries without a verdict are run."""
     verdicts = verdicts_of(call.device)
@@ -114,28 +123,24 @@ def check(call: Call, path: Any, plan: Plan) -> Failure | None:
     def unproven() -> dict[str, str]:
         return {key: launch.name for key, launch in launches.items() if key not in verdicts.passed}
 
-    if (failure := verdicts.against(set(launches))) or not unproven():
+    if failure := verdicts.against(set(launches)):
         return failure
-    if _capturing(call.device):
+    if unproven() and _capturing(call.device):
         raise UndecidedError(
             "its kernels can't be checked during a CUDA graph's capture; run the step once first"
         )
-    log.info("Compiling and checking %d kernels of %s", len(unproven()), call.operator)
-    broken = [(launch, error) for launch, error in compile_all(launches.values(), call.device) if error]
+    broken = _compile(call, path, launches.values())
+    if broken and (isinstance(broken[1], OSError | MemoryError) or not unproven()):
+        return broken[0]  # and is not kept: a full disk, say, is no verdict on a kernel
+    if not unproven():
+        return None
+    log.info("Checking %d kernels of %s", len(unproven()), call.operator)
     tables.wait(call.device)  # an earlier fault of the caller's must not be laid on these kernels
     with verdicts.updating(), _without_cudnn_search():
         if (failure := verdicts.against(set(launches))) or not (suspects := unproven()):
             return failure
-        if broken:
-            launch, error = broken[0]
-            fault = f"does not compile ({_describe(error)})"
-            failure = Failure(call.operator, repr(path), {digest(launch.binary): launch.name}, fault)
-            if isinstance(error, OSError | MemoryError):  # a full disk is no verdict on a kernel
-                return failure
-        else:
-            failure = _try(
-                call, path, plan, Failure(call.operator, repr(path), suspects, "killed its process", True)
-            )
+        crash = Failure(call.operator, repr(path), suspects, "killed its process", fatal=True)
+        failure = broken[0] if broken else _try(call, path, plan, crash)
         if failure is None:
             verdicts.passed |= suspects
         else:

@@ -103,6 +103,19 @@ def test_a_cache_that_cannot_be_written_is_not_needed(card, tmp_path):
         assert served(card) == "torch"
 
 
+def test_a_proven_kernel_that_cannot_be_compiled_today_is_replaced_for_today(card, monkeypatch):
+    def no_room(launch):
+        raise OSError("No space left on device")
+
+    served(card)
+    start_afresh()
+    with monkeypatch.context() as today, pytest.warns(KernelWarning, match="does not compile.*No space"):
+        today.setattr("fastvp.kernels.launch.TritonLaunch.compile", no_room)
+        assert served(card) == "torch"
+    start_afresh()
+    assert served(card) == "triton"
+
+
 def test_nothing_is_checked_or_kept_during_a_graphs_capture(card, monkeypatch):
     with monkeypatch.context() as capture, planted(None) as started:
         capture.setattr(first_use, "_capturing", lambda device: True)
