@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fastvp.bench.clock import elapsed
 from fastvp.bench.work import Work
+from fastvp.runtime.torch_private import onednn_has_bfloat16
 
 _COPY_SIZES = tuple(2**power for power in range(19, 30, 2))  # bytes read plus bytes written
 
@@ -52,8 +53,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest unit that may multiply matrices of this dtype."""
     if device.type == "cuda":
         return _product_rate(device, dtype, True)
-    narrow = dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
-    narrow = narrow and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    narrow = dtype == torch.bfloat16 and onednn_has_bfloat16()
     return max(_product_rate(device, torch.float32), _product_rate(device, dtype) if narrow else 0)
 
 
