@@ -8,7 +8,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from fastvp.data import Scale, to_float
+from fastvp.data import to_float
 from fastvp.data.reading import Frame, VideoReader
 from fastvp.models.base import PatchMotion, VideoPredictor
 from fastvp.models.window import Window
@@ -31,7 +31,7 @@ class Forecaster:
     model: VideoPredictor
     device: torch.device
     dtype: torch.dtype
-    units: Scale | None
+    units: tuple[float, float] | None
 
     def in_units(self, frames: Tensor) -> Tensor:
         """Frames as the model reads them, in the input's own units."""

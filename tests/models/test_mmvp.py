@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import fastvp
 from fastvp.models.mmvp import model as mmvp
+from fastvp.models.mmvp.frame_networks import Down
 
 TINY = dict(
     width=4, motion_width=4, downsample=(2, 2, 2), encoder_blocks=1, decoder_blocks=1, enhancer_blocks=1
@@ -168,6 +169,15 @@ def test_training_mode_never_streams(monkeypatch):
     monkeypatch.setattr(mmvp, "BUDGET", 1)
     with torch.no_grad():
         assert_near(model(frames), wanted, 1e-5)
+
+
+def test_the_shortcut_equals_its_layer_at_a_width_where_pytorch_corrupts_memory():
+    down, exact = Down(4, 2), Down(4, 2).double()
+    exact.load_state_dict(down.state_dict())
+    x = torch.randn(8, 4, 33, 64).contiguous(memory_format=torch.channels_last)
+    with fastvp.backend("reference"):
+        wanted = torch.autograd.grad(exact(x.double()).square().sum(), exact.shortcut.weight)
+    assert_near(*torch.autograd.grad(down(x).square().sum(), down.shortcut.weight), *wanted, 1e-5)
 
 
 def test_empty_batch():
