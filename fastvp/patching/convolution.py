@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastvp.nn.fusion import fusable
 from fastvp.ops.core.dispatch import reference_only
 from fastvp.patching.replacement import Replacement, fits, has_values
 
@@ -36,6 +37,10 @@ class Convolution(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
     output_padding: tuple[int, ...] | None
+
+
+#: Computes a call, or returns None.
+Convolve = Callable[[Convolution], Tensor | None]
 
 
 def same_padding(kernel: Any, dilation: Any) -> tuple[int, ...]:
@@ -71,20 +76,24 @@ def _parse(function: Any, args: Any, kwargs: dict[str, Any]) -> Convolution | No
     return Convolution(x, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
-class _Redirect(TorchFunctionMode):
-    """Offers every convolution to `convolve`, and leaves it to PyTorch if that returns None."""
+def _offer(convolve: Convolve, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Offer a call to `convolve`, and leave it to PyTorch if it is no convolution or that returns None."""
+    call = _parse(function, args, kwargs) if function in _FUNCTIONS else None
+    result = None if call is None else convolve(call)
+    return function(*args, **kwargs) if result is None else result
 
-    def __init__(self, convolve: Callable[[Convolution], Tensor | None]) -> None:
+
+class _Redirect(TorchFunctionMode):
+    """Offers every call of a PyTorch function to `convolve`."""
+
+    def __init__(self, convolve: Convolve) -> None:
         super().__init__()
         self.convolve = convolve
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        call = _parse(func, args, kwargs) if func in _FUNCTIONS else None
-        result = None if call is None else self.convolve(call)
-        return func(*args, **kwargs) if result is None else result
+        return _offer(self.convolve, func, args, kwargs or {})
 
 
 class ConvolutionReplacement(Replacement):
@@ -100,5 +109,15 @@ class ConvolutionReplacement(Replacement):
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         base: Any = module._fastvp_base
+        if (
+            len(args) == 1
+            and not kwargs
+            and fusable(module, nn.Conv2d, nn.Conv3d)
+            and module.padding_mode == "zeros"
+        ):
+            # PyTorch's own forward makes just this call, and a mode would add to its cost.
+            function = torch.conv2d if isinstance(module, nn.Conv2d) else torch.conv3d
+            settings = module.stride, module.padding, module.dilation, module.groups
+            return _offer(self.convolve, function, (*args, module.weight, module.bias, *settings), {})
         with _Redirect(self.convolve):
             return base.forward(module, *args, **kwargs)

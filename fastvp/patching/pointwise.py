@@ -67,6 +67,7 @@ class Pointwise(ConvolutionReplacement):
             pixels = x.movedim(1, -1)
             rows = mlp(pixels.flatten(0, -2), [matrix], [] if bias is None else [bias])
             y = rows.unflatten(0, pixels.shape[:-1]).movedim(-1, 1)
+            layout = torch.contiguous_format if x.dim() == 5 else layout  # only oneDNN keeps it in 3D
         elif x.is_contiguous():
             y = torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2))
             y = (y if bias is None else y + bias[:, None]).unflatten(2, x.shape[2:])

@@ -1,6 +1,7 @@
 """What every replacement has in common, and the two kinds that bypass a host's own code."""
 
 import contextlib
+import functools
 import math
 import operator
 import warnings
@@ -225,8 +226,22 @@ def fits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return has_values(weight) and weight.device == x.device and compute_dtype(weight) == compute_dtype(x)
 
 
+@torch.compiler.assume_constant_result
+def _cpu_keeps_layout_in_3d(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or _tried_layout_in_3d(dtype)
+
+
+@functools.cache
+def _tried_layout_in_3d(dtype: torch.dtype) -> bool:
+    """oneDNN keeps channels-last and PyTorch's fallback does not. Which one runs depends on the processor."""
+    x = torch.ones(2, 2, 2, 2, 2, dtype=dtype, device="cpu").to(memory_format=torch.channels_last_3d)
+    return not torch.conv3d(x, x.new_ones(2, 1, 3, 3, 3), padding=1, groups=2).is_contiguous()
+
+
 def convolved_layout(x: Tensor, weight: Tensor) -> torch.memory_format:
     """The layout that PyTorch gives a convolution of `x`, on which a host's `.view` may rely."""
+    if x.dim() == 5 and x.is_cpu and not _cpu_keeps_layout_in_3d(compute_dtype(x)):
+        return torch.contiguous_format
     layout = suggest_memory_format(x)
     return suggest_memory_format(weight) if layout == torch.contiguous_format else layout
 

@@ -299,6 +299,50 @@ class OpenStl(nn.Module):
         return images.movedim(1, 3).reshape(len(x), -1, *x.shape[2:])
 
 
+class BasicConv(nn.Module):
+    def __init__(self, inputs, outputs, stride=1, upscale=1):
+        super().__init__()
+        layer = conv(inputs, outputs * upscale**2, stride)
+        self.conv = nn.Sequential(layer, nn.PixelShuffle(upscale)) if upscale > 1 else layer
+        self.norm, self.act = nn.GroupNorm(2, outputs), nn.SiLU()
+        nn.init.normal_(self.norm.weight), nn.init.normal_(self.norm.bias)
+
+    def forward(self, x):
+        return self.act(self.norm(self.conv(x)))
+
+
+class ConvSC(nn.Module):
+    def __init__(self, *args):
+        super().__init__()
+        self.conv = BasicConv(*args)
+
+    def forward(self, x):
+        return self.conv(x)
+
+
+class Translator(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1, *x.shape[3:])).view(x.shape)
+
+
+class SimVP(nn.Module):
+    def __init__(self, frames=3, channels=2, width=8):
+        super().__init__()
+        self.enc, self.dec, self.hid = nn.Module(), nn.Module(), Translator(frames * width, frames * width, 1)
+        self.enc.enc = nn.Sequential(ConvSC(channels, width), ConvSC(width, width, 2))
+        self.dec.dec = nn.Sequential(ConvSC(width, width, 1, 2), ConvSC(width, width))
+        self.dec.readout = nn.Conv2d(width, channels, 1)
+
+    def clip(self):
+        return torch.rand(2, 3, 2, 6, 8)
+
+    def forward(self, x):
+        skip = self.enc.enc[0](x.view(-1, *x.shape[2:]))
+        y = self.enc.enc[1](skip)
+        y = self.hid(y.view(*x.shape[:2], *y.shape[1:])).reshape(y.shape)
+        return self.dec.readout(self.dec.dec[1](self.dec.dec[0](y) + skip)).view(x.shape)
+
+
 def layers():
     """One layer of each kind that is replaced anywhere."""
     return nn.Sequential(nn.Conv2d(4, 4, 5, padding=2, groups=4), Rrdb(), nn.BatchNorm2d(4), Block())

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastvp
-from fastvp.patching import patch, probe
+from fastvp.patching import patch, pointwise, probe
 from tests.patching import hosts
 from tests.patching.compare import assert_same, patched_copy
 from tests.patching.hosts import Block, Rrdb
@@ -37,6 +38,8 @@ SERVED = {
     "block with its own scale": Scaled,
     "RDB1": Rrdb,
     "rdb1, five deep": lambda: Rrdb("rdb", depth=5),
+    "ConvSC": lambda: hosts.ConvSC(4, 8, 2),
+    "ConvSC, upsampling": lambda: hosts.ConvSC(4, 8, 1, 2),
     "7x7": lambda: nn.Conv2d(4, 4, 7, padding=3, groups=4),
     "dilated": lambda: nn.Conv2d(4, 4, 3, padding="same", dilation=3, groups=4, bias=False),
     "band": lambda: nn.Conv2d(4, 4, (1, 5), padding=(0, 4), dilation=(1, 2), groups=4),
@@ -60,6 +63,8 @@ def test_values_gradients_and_layout_stay(name, device):
     last = torch.channels_last_3d if clip else torch.channels_last
     for y in x, x.contiguous(memory_format=last), x.mT, x.contiguous(memory_format=last)[..., ::2]:
         assert patched(y).stride() == model(y).stride()
+    wide = x.contiguous(memory_format=last).double()
+    assert copy.deepcopy(patched).double()(wide).stride() == copy.deepcopy(model).double()(wide).stride()
     assert patched.to(memory_format=last)(x).stride() == model.to(memory_format=last)(x).stride()
 
 
@@ -187,8 +192,42 @@ def test_inputs_that_the_op_refuses_go_to_the_original(name):
         assert str(ours.value) == str(theirs.value)
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.Conv3d])
+@pytest.mark.parametrize("outputs", [2, 256])
+def test_pointwise_convolutions_keep_values_and_layout(kind, outputs, monkeypatch, request):
+    monkeypatch.setattr(pointwise, "SMALLEST", 0)
+    monkeypatch.setattr(pointwise, "_mkl_is_slow", lambda: True)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    model = kind(256, outputs, 1, bias=kind is nn.Conv2d)
+    patched, x = patched_copy(model), torch.randn(2, 256, *[3] * (model.weight.dim() - 2))
+    assert "Convolution" not in patched(x).grad_fn.name()
+    for y in x, x.movedim(1, -1).contiguous().movedim(-1, 1), x.mT:
+        assert assert_same(model, patched, y) == ["mlp"] * (outputs > 2)
+        assert patched(y).stride() == model(y).stride()
+
+
+def test_a_convolution_that_pads_as_tensorflow_does():
+    class Same(nn.Conv2d):
+        def forward(self, x):
+            extra = [self.kernel_size[0] - 2 + size % 2 for size in x.shape[:1:-1]]
+            padded = F.pad(x, [n for total in extra for n in (total // 2, total - total // 2)])
+            return F.conv2d(padded, self.weight, self.bias, self.stride, (0, 0), groups=self.groups)
+
+    for kernel in 3, 5:
+        model = Same(4, 4, kernel, 2, groups=4)
+        assert assert_same(model, patched_copy(model), torch.randn(2, 4, 8, 7)) == ["dwconv2d"]
+
+
+def test_our_own_modules_are_left_as_they_are():
+    model = nn.Sequential(fastvp.nn.RRDB(4), Block())
+    assert [entry.name for entry in patch(model, strict=True).replaced] == ["1"]
+
+
 def test_timm():
     timm = pytest.importorskip("timm")
+    model = timm.create_model("tf_efficientnet_b0").eval()
+    assert assert_same(model, patched_copy(model), torch.randn(1, 3, 32, 32)) == ["dwconv2d"] * 16
     for name in "convnext_atto", "inception_next_atto":
         model = timm.create_model(name, depths=(1, 1, 1, 1), dims=(16, 16, 16, 16), ls_init_value=1.0).eval()
         assert set(assert_same(model, patched_copy(model), torch.randn(1, 3, 32, 32))) == {"dwconv2d"}

@@ -30,6 +30,18 @@ def test_results_gradients_and_statistics_stay(name, device):
         assert set(assert_same(model.double().train(), patched.double().train(), x)) >= WHOLE
 
 
+def test_simvp_keeps_its_results_and_the_layouts_that_it_views(device):
+    model = hosts.SimVP().to(device)
+    patched, x = patched_copy(model), model.clip().to(device)
+    assert assert_same(model, patched, x) == ["group_norm_silu"] * 4
+    assert patched(x).is_contiguous()
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(patched(x), model(x), rtol=0, atol=0.1)
+    for m in model, patched:
+        m.dec.dec[1].conv.norm.register_forward_hook(lambda module, args, y: 2 * y.view(-1).view_as(y))
+    assert assert_same(model, patched, x) == ["group_norm_silu"] * 3
+
+
 @pytest.fixture
 def pair():
     model = hosts.Authors().double()

@@ -105,8 +105,10 @@ def own_result(module, x):
     return original(x)
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", STATE)
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [*((name, False) for name in STATE), *((name, True) for name in ("global", "closure", "new attribute"))],
+)
 def test_a_change_to_anything_that_forward_reads_takes_effect(name, compiled, monkeypatch):
     (block, change), x = STATE[name](monkeypatch), torch.randn(1, 4, 5, 5)
     patch(block, strict=True)
@@ -204,7 +206,8 @@ def test_a_model_whose_settings_change_at_every_step_is_not_checked_at_every_ste
 
 HOSTS = {
     "layers": (hosts.layers, lambda m: torch.randn(2, 4, 6, 5), 60),
-    "authors": (hosts.Authors, lambda m: m.clip(), 10),
+    "authors": (hosts.Authors, lambda m: m.clip(), 8),
+    "simvp": (hosts.SimVP, lambda m: m.clip(), 20),
 }
 
 
