@@ -1,4 +1,4 @@
-"""Motion matrices and composition as modules, and composition of sources at several resolutions."""
+"""Motion matrices and composition as modules."""
 
 from torch import Tensor, nn
 
@@ -7,14 +7,20 @@ from fastvp.ops.motion.motion_matrices import motion_matrices
 
 
 class MotionMatrices(nn.Module):
-    """Features (B, T, C, h, w) to the cosines (B, T - 1, N, N) between the patches of consecutive frames."""
+    """Features (B, T, C, h, w) to the cosines (B, T - 1, N, N) between the patches of consecutive frames.
+
+    It has no parameters. N is h * w. See `fastvp.ops.motion_matrices`.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         return motion_matrices(features)
 
 
 class Compose(nn.Module):
-    """Moves sources (B, T, C, h, w) along past and future logits, to (B, T', C, h, w)."""
+    """Moves sources (B, T, C, h, w) along past and future logits, to (B, T', C, h, w).
+
+    It has no parameters. The logits are (B, T - 1, N, N) and (B, T', N, N). See `fastvp.ops.compose`.
+    """
 
     def forward(self, sources: Tensor, past: Tensor, future: Tensor) -> Tensor:
         return compose(sources, past, future)

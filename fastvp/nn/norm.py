@@ -1,7 +1,9 @@
 """PyTorch's norm modules, applied through the fused ops."""
 
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from fastvp.nn.fusion import fusable_batch_norm, is_ordinary
@@ -13,6 +15,7 @@ from fastvp.ops.norm.batch_norm_act import (
     values_per_channel,
 )
 from fastvp.ops.norm.reference import activate
+from fastvp.runtime.torch_private import foreach_add_, foreach_mul_
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
@@ -33,6 +36,45 @@ def update_running(norm: BatchNorm, mean: Tensor, biased_var: Tensor, count: int
     if momentum is None:
         momentum = 0.0 if steps is None else steps.to(norm.running_mean.dtype).reciprocal()
     advance(norm.running_mean, norm.running_var, mean, biased_var, count, momentum)
+
+
+class Batch(NamedTuple):
+    """What a BatchNorm has seen: the mean and biased variance (2, C) of `values` values a channel."""
+
+    norm: Any
+    moments: Tensor
+    values: int
+
+
+def _is_usual(batch: Batch) -> bool:
+    norm = batch.norm
+    if not (norm.training and norm.track_running_stats and batch.values > 1) or norm.momentum is None:
+        return False
+    tracked = norm.running_mean is not None and norm.num_batches_tracked is not None
+    return tracked and norm.running_mean.dtype == norm.running_var.dtype == batch.moments.dtype
+
+
+def update_all_running(batches: Sequence[Batch]) -> None:
+    """`update_running` for each batch in turn, in four launches if the norms are distinct and set up as usual."""
+    # The compiler fuses the separate updates itself.
+    together = (
+        not torch.compiler.is_compiling() and len({id(batch.norm) for batch in batches}) == len(batches) > 1
+    )
+    if not (together and all(map(_is_usual, batches))):
+        for norm, moments, values in batches:
+            update_running(norm, moments[0], moments[1], values)
+        return
+    with torch.no_grad():
+        norms, moments, counts = zip(*batches, strict=True)
+        means, variances = (row.split([m.shape[1] for m in moments]) for row in torch.cat(moments, 1))
+        running = [norm.running_mean for norm in norms] + [norm.running_var for norm in norms]
+        momenta = [float(norm.momentum) for norm in norms]
+        unbiased = [momentum * count / (count - 1) for momentum, count in zip(momenta, counts, strict=True)]
+        foreach_mul_(
+            [*running, *means, *variances], [1 - momentum for momentum in momenta] * 2 + momenta + unbiased
+        )
+        foreach_add_(running, [*means, *variances])
+        foreach_add_([norm.num_batches_tracked for norm in norms], 1)
 
 
 def norm_act(x: Tensor, norm: nn.Module, slope: float, residual: Tensor | None = None) -> Tensor:

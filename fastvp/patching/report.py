@@ -7,7 +7,13 @@ NAMES_SHOWN = 3
 
 
 class Entry(NamedTuple):
-    """A module by its name in `named_modules()`, what it was taken for, and why it is not on our ops, if so."""
+    """One module in a report.
+
+    Attributes:
+        name: Its name in `named_modules()`.
+        kind: What it was recognised as, such as "dense block".
+        reason: Why it was skipped, or why it runs its own forward for now. Empty if it is on the ops.
+    """
 
     name: str
     kind: str
@@ -16,7 +22,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """The modules that were replaced, and those that were recognised and left alone."""
+    """What `patch` did. Printing it gives a summary.
+
+    Attributes:
+        replaced: The modules that were replaced, each with its `name`, `kind` and `reason`.
+        skipped: Those that were recognised and left alone. The `reason` of each says why.
+    """
 
     replaced: tuple[Entry, ...]
     skipped: tuple[Entry, ...]

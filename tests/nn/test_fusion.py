@@ -154,3 +154,18 @@ def test_a_compiled_module_notices_an_edit():
     model.blocks[1].convs[0].padding_mode = "circular"
     assert not torch.equal(compiled(x), before)
     torch.testing.assert_close(compiled(x), layer_by_layer(copy.deepcopy(model), x))
+
+
+@pytest.mark.parametrize("settings", [{}, dict(recompute=True), dict(form="direct")])
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_predictor_advances_its_statistics_as_its_layers_do(settings, shared):
+    model, logits = fastvp.nn.MatrixPredictor(4, **settings), torch.randn(2, 3, 8, 64)
+    model.down1.norm.momentum = 0.7
+    if shared:
+        model.pre2.norm = model.pre1.norm
+    plain = copy.deepcopy(model)
+    with record() as calls:
+        model(logits, (8, 8))
+    layer_by_layer(plain, logits, (8, 8))
+    assert "norm_conv" in dict(calls)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)

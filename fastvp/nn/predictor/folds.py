@@ -23,12 +23,12 @@ def stem_conv(stem: nn.Conv2d, conv: nn.Conv2d, x: Tensor) -> Tensor:
     return F.conv2d(shifts, F.pad(weight, (0, 0, 0, 0, 0, SHIFTS - 9)), conv.bias, padding=1)
 
 
-def upsampled_conv(conv: nn.Conv2d, x: Tensor, behind: Tensor | None) -> Tensor:
-    """The padded 3x3 `conv` over x, upsampled to twice the size, with `behind` after it on the channels.
+def upsampled_conv(conv: nn.Conv2d, x: Tensor, appended: Tensor | None) -> Tensor:
+    """The padded 3x3 `conv` over x, upsampled to twice the size, with `appended` after it on the channels.
 
     Taps that meet the same pixel of x add up, which leaves a 4x4 transposed convolution with 4 taps an output.
     """
     weight = F.pad(conv.weight[:, : x.shape[1]].transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
     weight = weight[:, :, 1:] + weight[:, :, :-1]
     y = F.conv_transpose2d(x, weight[..., 1:] + weight[..., :-1], conv.bias, stride=2, padding=1)
-    return y if behind is None else y.add_(F.conv2d(behind, conv.weight[:, x.shape[1] :], padding=1))
+    return y if appended is None else y.add_(F.conv2d(appended, conv.weight[:, x.shape[1] :], padding=1))

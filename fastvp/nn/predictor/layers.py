@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastvp.nn.fusion import fusable_batch_norm, fusable_conv, recomputed
-from fastvp.nn.norm import norm_act, update_running
+from fastvp.nn.norm import Batch, norm_act
 from fastvp.nn.predictor.folds import stem_conv, upsampled_conv
-from fastvp.ops.conv3x3.norm_conv import norm_conv
-from fastvp.ops.conv3x3.reference import activate
+from fastvp.ops.conv3x3.norm_conv import conv_batch_norm, norm_conv
+from fastvp.ops.conv3x3.reference import activate, batch_norm
 
 SLOPE = 0.01
 #: `recomputed_layers` splits the rows into this many chunks, and holds one at a time.
@@ -62,13 +62,22 @@ def layer_in_time(conv: Any, norm: Any = None) -> Layer:
 
 
 class Feature(NamedTuple):
-    """Images with the norm and activation that are still to be applied. See `norm_conv`."""
+    """Images with the norm and activation that are still to be applied. See `norm_conv`.
+
+    Attributes:
+        data: (B, T, R, C, H, W).
+        norm: Each channel's mean, scale and shift, (3, C), or None.
+        slope: The activation's negative slope.
+        batches: What the BatchNorms so far have seen. Their running statistics are still to be advanced.
+    """
 
     data: Tensor
     norm: Tensor | None = None
     slope: float = 1.0
+    batches: tuple[Batch, ...] = ()
 
     def value(self) -> Tensor:
+        """The images with the norm and the activation applied."""
         return activate(self.data, self.norm, self.slope)
 
 
@@ -79,16 +88,16 @@ def _finish(layer: Layer, y: Tensor) -> Tensor:
 def eager_layer(
     layer: Layer, x: Feature, size: tuple[int, int] | None = None, skip: Feature | None = None
 ) -> Feature:
-    """Upsample to `size`, put `skip` behind on the channels, and run the layer. R must be 1."""
+    """Upsample to `size`, append `skip` on the channels, and run the layer. R must be 1."""
     clips, frames = x.data.shape[:2]
-    y, behind = x.data.flatten(0, 2), None if skip is None else skip.data.flatten(0, 2)
+    y, appended = x.data.flatten(0, 2), None if skip is None else skip.data.flatten(0, 2)
     if size == (2 * y.shape[2], 2 * y.shape[3]) and layer.fusable:
-        y = _finish(layer, upsampled_conv(layer.conv, y, behind))
+        y = _finish(layer, upsampled_conv(layer.conv, y, appended))
         return Feature(y.unflatten(0, (clips, frames, 1)))
     if size is not None:
         y = F.interpolate(y, size)
-    if behind is not None:
-        y = torch.cat([y, behind], 1)
+    if appended is not None:
+        y = torch.cat([y, appended], 1)
     in_time = layer.spans_time()
     if in_time:
         y = y.unflatten(0, (clips, frames)).transpose(1, 2)
@@ -104,44 +113,56 @@ def eager_stem(stem: Layer, layer: Layer, x: Feature) -> Feature:
     return Feature(y.unflatten(0, x.data.shape[:3]))
 
 
-def _convolve(
-    layer: Layer, x: Feature, moments: bool, size: tuple[int, int] | None = None, skip: Feature | None = None
-) -> tuple[Tensor, Tensor | None]:
+def _arguments(
+    layer: Layer, x: Feature, size: tuple[int, int] | None = None, skip: Feature | None = None
+) -> dict[str, Any]:
+    """The arguments of `norm_conv` for a layer. The skip's share of the convolution runs here, as a residual."""
     conv = layer.conv
     weight, residual = conv.weight, None
     if skip is not None:
-        weight, behind = weight.split([x.data.shape[3], skip.data.shape[3]], 1)
-        residual, _ = norm_conv(skip.data, behind, None, skip.norm, slope=skip.slope)
-    time_padding = int(weight.dim() == 5 and conv.padding != (0, 1, 1))
-    return norm_conv(
-        x.data, weight, conv.bias, x.norm, residual,
-        slope=x.slope, stride=conv.stride[-1], time_padding=time_padding, size=size, moments=moments,
-    )  # fmt: skip
+        weight, skip_weight = weight.split([x.data.shape[3], skip.data.shape[3]], 1)
+        residual, _ = norm_conv(skip.data, skip_weight, None, skip.norm, slope=skip.slope)
+    return {
+        "x": x.data,
+        "weight": weight,
+        "bias": conv.bias,
+        "norm": x.norm,
+        "residual": residual,
+        "slope": x.slope,
+        "stride": conv.stride[-1],
+        "time_padding": int(weight.dim() == 5 and conv.padding != (0, 1, 1)),
+        "size": size,
+    }
 
 
-def _pending_norm(norm: Any, moments: Tensor | None, count: int) -> Tensor | None:
-    """A BatchNorm as (mean, scale, shift), from the batch's moments if given, which also advance the module."""
+def _pending_norm(norm: Any, moments: Tensor | None = None) -> Tensor | None:
+    """A BatchNorm as (mean, scale, shift), from a batch's moments or else from its running statistics."""
     if norm is None:
         return None
     if moments is None:
         dtype = torch.promote_types(norm.running_mean.dtype, torch.float32)
-        mean, variance = norm.running_mean.to(dtype), norm.running_var.to(dtype)
-    elif count == 1:
+        moments = torch.stack([norm.running_mean, norm.running_var]).to(dtype)
+    return batch_norm(moments, norm.weight, norm.bias, norm.eps)
+
+
+def _seen(norm: Any, moments: Tensor, values: int) -> Batch:
+    if values == 1:
         raise ValueError("BatchNorm needs more than 1 value per channel when training; use a larger batch")
-    else:
-        mean, variance = moments.nan_to_num().unbind() if count == 0 else moments.unbind()
-        update_running(norm, mean, variance, count)
-    scale = torch.rsqrt(variance + norm.eps)
-    shift = torch.zeros_like(mean) if norm.bias is None else norm.bias.to(mean.dtype)
-    return torch.stack([mean, scale if norm.weight is None else scale * norm.weight, shift])
+    return Batch(norm, moments.nan_to_num() if values == 0 else moments, values)
 
 
 def lazy_layer(
     layer: Layer, x: Feature, size: tuple[int, int] | None = None, skip: Feature | None = None
 ) -> Feature:
     """`eager_layer` with nothing materialised but the convolution's output."""
-    y, moments = _convolve(layer, x, layer.uses_batch(), size, skip)
-    return Feature(y, _pending_norm(layer.norm, moments, y.numel() // y.shape[3]), layer.slope)
+    arguments, norm = _arguments(layer, x, size, skip), layer.norm
+    if not layer.uses_batch():
+        return Feature(norm_conv(**arguments)[0], _pending_norm(norm), layer.slope, x.batches)
+    y, moments, pending = conv_batch_norm(**arguments, gamma=norm.weight, beta=norm.bias, eps=norm.eps)
+    batch = _seen(norm, moments, y.numel() // y.shape[3])
+    if batch.values == 0:
+        pending = batch_norm(batch.moments, norm.weight, norm.bias, norm.eps)
+    return Feature(y, pending, layer.slope, (*x.batches, batch))
 
 
 def _pooled(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
@@ -159,19 +180,19 @@ def _pooled(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
 def recomputed_layers(layers: Sequence[Layer], x: Tensor) -> Feature:
     """`lazy_layer` in a row, keeping only the last output and never holding more than a chunk of the others.
 
-    Each norm needs the moments of all rows, so each takes one more pass over the chunks. Running statistics
-    advance here, outside what backward runs again.
+    Each norm needs the moments of all rows, so each takes one more pass over the chunks.
     """
 
     def run(chunk: Tensor, moments: bool, last: bool, *norms: Tensor | None) -> tuple[Any, ...]:
         feature = Feature(chunk)
         for layer, norm in zip(layers, norms, strict=False):
-            feature = Feature(_convolve(layer, feature, False)[0], norm, layer.slope)
-        y, chunk_moments = _convolve(layers[len(norms)], feature, moments)
+            feature = Feature(norm_conv(**_arguments(layer, feature))[0], norm, layer.slope)
+        y, chunk_moments = norm_conv(**_arguments(layers[len(norms)], feature), moments=moments)
         return y if last else None, chunk_moments, y.numel() // y.shape[3]
 
     chunks = x.chunk(CHUNKS, 2)
     norms: list[Tensor | None] = []
+    batches: list[Batch] = []
     for index, layer in enumerate(layers):
         last, moments, count = index == len(layers) - 1, None, 0
         if last or layer.uses_batch():
@@ -179,6 +200,7 @@ def recomputed_layers(layers: Sequence[Layer], x: Tensor) -> Feature:
             outputs, parts, counts = zip(*results, strict=True)
             count = sum(counts)
         if layer.uses_batch():
-            moments = _pooled(parts, counts)
-        norms.append(_pending_norm(layer.norm, moments, count))
-    return Feature(torch.cat(outputs, 2), norms[-1], layers[-1].slope)
+            batches.append(_seen(layer.norm, _pooled(parts, counts), count))
+            moments = batches[-1].moments
+        norms.append(_pending_norm(layer.norm, moments))
+    return Feature(torch.cat(outputs, 2), norms[-1], layers[-1].slope, tuple(batches))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastvp.nn.fusion import fusable, is_ordinary
-from fastvp.nn.norm import norm_act
+from fastvp.nn.norm import norm_act, update_all_running
 from fastvp.nn.predictor.layers import (
     SLOPE,
     Feature,
@@ -70,7 +70,13 @@ def _translate(layer: Layer, x: Feature) -> Feature:
     if layer.norm is not None:
         y = norm_act(y, layer.norm, 1.0)
     y = y.view(clips, rows, y.shape[1] // channels, channels, height, width).transpose(1, 2)
-    return Feature(y.movedim(3, -1).contiguous().movedim(-1, 3) if x.data.stride(3) == 1 else y)
+    y = y.movedim(3, -1).contiguous().movedim(-1, 3) if x.data.stride(3) == 1 else y
+    return Feature(y, batches=x.batches)
+
+
+def _with_statistics_advanced(x: Feature) -> Feature:
+    update_all_running(x.batches)
+    return x._replace(batches=())
 
 
 class Front(NamedTuple):
@@ -109,7 +115,7 @@ def _run_front(
         else:
             a = eager_stem(layers.stem, layers.pre1, Feature(x.transpose(1, 2).flatten(0, 1).unsqueeze(2)))
         a = run(layers.down1, run(layers.pre2, a))
-    return Front(a, lazy)
+    return Front(_with_statistics_advanced(a), lazy)
 
 
 def _run_rest(layers: PredictorLayers, front: Front, grid: tuple[int, int]) -> Feature:
@@ -122,7 +128,7 @@ def _run_rest(layers: PredictorLayers, front: Front, grid: tuple[int, int]) -> F
         skip = a = _translate(layers.translate, a)
     y = run(layers.time2, run(layers.down2, a))
     y = run(layers.up1, y, (skip.data.shape[4], skip.data.shape[5]), skip)
-    return run(layers.up2, y, grid)
+    return _with_statistics_advanced(run(layers.up2, y, grid))
 
 
 def _run_trunk(
