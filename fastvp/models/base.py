@@ -1,5 +1,6 @@
 """What the models share: the input check, padding, rollout and streaming."""
 
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -121,6 +122,12 @@ class VideoPredictor(nn.Module):
             return Window(self, frames).following(horizon)
         output = self.predict(pad_frames(frames, self.multiple))
         return crop_frames(output, frames.shape[-2], frames.shape[-1])[:, :horizon].contiguous()
+
+    def _save_pretrained(self, save_directory: Path) -> None:
+        """How `PyTorchModelHubMixin` writes the weights, if it is mixed in after the model's class."""
+        from fastvp.models.checkpoint.files import save_any
+
+        save_any(self, save_directory / "model.safetensors")
 
     def stream(self, horizon: int | None = None) -> Stream:
         """Predict along a video that arrives a frame at a time, working on each frame only once.

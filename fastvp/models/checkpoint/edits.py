@@ -25,7 +25,15 @@ _BOOKKEEPING = set(vars(nn.Module()))
 _HARMLESS = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__annotate_func__"),
     *("__annotations_cache__", "__firstlineno__", "__static_attributes__", "__slotnames__", "_observes"),
-    *("__init__", "__new__", "__init_subclass__", "__repr__", "extra_repr", "training_size"),
+    *(
+        "__init__",
+        "__new__",
+        "__init_subclass__",
+        "__repr__",
+        "extra_repr",
+        "_save_pretrained",
+        "training_size",
+    ),
 }
 _PLAIN = (Tensor, nn.Parameter, type(None))
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_hooks", "_state_dict_pre_hooks")

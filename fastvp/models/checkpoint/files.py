@@ -48,13 +48,28 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         )
     replaced = edits.replaced_predictor(model)
     name = None if replaced is None else type(edits.unwrapped(replaced)).__name__
-    tensors = {
-        key: x.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, x in edits.state_of(model).items()
-    }
+    tensors = _copied_state(model)
     header = encode_header(Header(model.config, name, model.training_size), tensors)
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(tensors, {"fastvp": header}))
+    _write(path, tensors, {"fastvp": header})
+
+
+def save_any(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """`save`, or for a module that it refuses, the bare weights under a mark that makes `load` refuse them."""
+    if edits.why_not_saved(model) is None:
+        save(model, path)
+    else:
+        model = edits.unwrapped(model)
+        _write(path, _copied_state(model), {"fastvp_module": type(model).__name__})
+
+
+def _copied_state(model: nn.Module) -> dict[str, Tensor]:
+    state = edits.state_of(model)
+    return {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in state.items()}
+
+
+def _write(path: str | os.PathLike[str], tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with atomic_write(path) as temporary:  # safetensors' own writer would not raise an OSError
+        temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def find_checkpoint(path: Path) -> Path:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.swa_utils import AveragedModel
@@ -128,7 +129,21 @@ def test_the_hub_mixin_round_trips_a_local_folder(make, tmp_path):
     assert_same(Shared.from_pretrained(tmp_path, local_files_only=True), model)
     frames = frames_for(model)
     torch.testing.assert_close(fastvp.load(tmp_path)(frames), model(frames))
-    fastvp.save(model, tmp_path / "ours.safetensors")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")  # as the mixin alone would write it
+    torch.testing.assert_close(fastvp.load(tmp_path)(frames), model(frames))
     (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 8}))
     with pytest.raises(ValueError, match="not the config of a fastvp model"):
+        fastvp.load(tmp_path)
+
+
+def test_a_hub_subclass_of_its_own_opens_only_as_itself(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+
+    class Residual(fastvp.SIAM, hub.PyTorchModelHubMixin):
+        def predict(self, frames):
+            return super().predict(frames) + frames[:, -1:]
+
+    (model := Residual(siam().config)).save_pretrained(tmp_path)
+    assert_same(Residual.from_pretrained(tmp_path, local_files_only=True, strict=True), model)
+    with pytest.raises(ValueError, match="weights of a 'Residual'"):
         fastvp.load(tmp_path)
