@@ -73,7 +73,10 @@ def _load(
     """An operand's values, zero outside."""
     offsets = plane_offsets(tl.where(inside, pixel, 0), channel, C // G, plane, 1, G)
     outputs = None if layer_output is None else layer_output + offsets
-    return load_operand(data + offsets, outputs, norm, slope, channel % C, inside, C, ACTIVATED)
+    scale, offset = None, None
+    if norm is not None:
+        _, scale, offset = load_norm(norm, channel % C, C)
+    return load_operand(data + offsets, outputs, scale, offset, slope, inside, ACTIVATED)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ from fastvp.kernels.launch import launch
 from fastvp.kernels.matrix import cdiv
 
 #: A launch should have about this many programs of 4 warps. It is fixed, so the bits don't depend on the card.
-PROGRAMS = 384
+PROGRAMS = 512
 #: The most feature channels whose weight gradients fit one program's registers.
 WIDEST_WINDOW = 96
 
@@ -41,7 +41,7 @@ def _chunks(channels: int) -> dict[str, int]:
 def _band(strips: int, height: int, warps: int, most: int) -> int:
     """The rows that a program marches down. A band costs two more rows, so it shrinks only to fill the card."""
     band = most
-    while band > 8 and strips * cdiv(height, band) * warps < 2 * PROGRAMS:
+    while band > 8 and strips * cdiv(height, band) * warps < 3 * PROGRAMS // 2:
         band //= 2
     return band
 
@@ -66,7 +66,7 @@ class RowTiles(CellTiles):
 
     def _row_tile(self, inputs: int, outputs: int, size: int) -> dict[str, int] | None:
         """The tile of `rows_kernel` for values of `size` bytes, if there is one that fits."""
-        chunks = _chunks(inputs)
+        chunks = _chunks(max(inputs, 32))  # the narrowest layers share a binary
         depth = sum(chunks.values())
         for block_n in (16, 8) if outputs > 8 else (8,):
             columns, warps = self.narrow_tile if block_n == 8 and depth * size <= 128 else self.wide_tile
@@ -130,7 +130,7 @@ class RowTiles(CellTiles):
         patches = (
             len(buffer) * cdiv(buffer.shape[3], tile["BLOCK_H"]) * cdiv(buffer.shape[4], tile["BLOCK_W"])
         )
-        span = max(4, cdiv(patches * blocks, 2 * PROGRAMS))
+        span = max(4, cdiv(patches * blocks, PROGRAMS))
         return tile, (blocks, cdiv(patches, span)), span
 
     def gradient_parts(self, layout: BlockLayout, buffers: Tensor) -> Tensor:
@@ -174,6 +174,7 @@ class RowTiles(CellTiles):
             "weight": weight,
             "weight_row": weight.stride(0),
             "images": images,
+            "target": int(geometry.target),
             "BLOCK_T": block(geometry.taps, 1),
             "BLOCK_IN": block(weight.shape[1], 8),
             "BLOCK_OUT": block(len(weight), 8),
@@ -209,7 +210,15 @@ class RowTiles(CellTiles):
         if isinstance(epilogue, Moments):
             sums = out.new_empty((2 * programs, 2, len(weight)), dtype=torch.float64)
         tensors = {"bias": bias, "residual": residual, "out": out, "sums": sums}
-        launch(pairs.pairs_kernel, (programs,), **settings, **tensors, band=band, halo=halo)
+        launch(
+            pairs.pairs_kernel,
+            (programs,),
+            **settings,
+            **tensors,
+            band=band,
+            halo=halo,
+            source=int(geometry.source),
+        )
         return sums
 
     def conv_backward(
@@ -224,11 +233,14 @@ class RowTiles(CellTiles):
         if not _pairs_fit(weight):
             return super().conv_backward(x, grad, weight, grad_x, geometry, trained)
         settings = self._pair_settings(x, weight, len(x.data), geometry)
+        if _padded_size(weight) > 64:  # more warps share the weights' gradients
+            settings["num_warps"] = 4
         strips = cdiv(len(x.data) * cdiv(geometry.width, 2), settings["BLOCK_M"])
         band = _band(strips, geometry.height, self.pair_warps, self.band)
         programs = strips * cdiv(geometry.height, band)
         size = weight.numel() + len(weight) + 3 * weight.shape[1]
         parts = weight.new_empty((2 * programs, size), dtype=torch.float32)
+        settings["SOURCE"] = int(geometry.source)
         tensors = {"grad": grad.data, "correction": grad.norm, "layer_output": grad.layer_output}
         launch(
             pairs.pairs_backward_kernel,
@@ -242,9 +254,14 @@ class RowTiles(CellTiles):
         return parts.sum(0)
 
 
+def _padded_size(weight: Tensor) -> int:
+    """The 3x3 filters of a weight, as `pairs.py` pads it."""
+    return block(weight.shape[0], 8) * block(weight.shape[1], 8) * block(weight.shape[2], 1)
+
+
 def _pairs_fit(weight: Tensor) -> bool:
-    """Whether a layer's weights, and their gradients, fit the registers of a warp or two."""
-    return block(weight.shape[0], 8) * block(weight.shape[1], 8) * block(weight.shape[2], 1) <= 128
+    """Whether a layer's weights, and their gradients, fit the registers of a program of `pairs.py`."""
+    return _padded_size(weight) <= 256
 
 
 def candidates(architecture: int) -> tuple[ConvPath, ...]:

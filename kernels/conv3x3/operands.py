@@ -48,20 +48,18 @@ def load_norm(norm, channel, C: tl.constexpr):
 
 
 @triton.jit
-def load_operand(data, layer_output, norm, slope, channel, inside, C: tl.constexpr, ACTIVATED: tl.constexpr):
-    """An `Operand`'s values at the given pointers, and zero where not `inside`."""
+def load_operand(data, layer_output, scale, offset, slope, inside, ACTIVATED: tl.constexpr):
+    """An `Operand`'s values at the given pointers, and zero where not `inside`. `scale` is None without a norm."""
     value = tl.load(data, inside, 0.0)
-    if norm is not None or ACTIVATED:
+    if scale is not None or ACTIVATED:
         wide = value.to(tl.float32)
-        if norm is not None:
-            _, scale, offset = load_norm(norm, channel, C)
-            if layer_output is not None:
-                wide += tl.load(layer_output, inside, 0.0).to(tl.float32) * scale + offset
-            else:
-                wide = wide * scale + offset
+        if layer_output is not None:
+            wide += tl.load(layer_output, inside, 0.0).to(tl.float32) * scale + tl.where(inside, offset, 0.0)
+        elif scale is not None:
+            wide = wide * scale + tl.where(inside, offset, 0.0)
         if ACTIVATED:
             wide = leaky(wide, slope)
-        value = tl.where(inside, wide.to(value.dtype), tl.zeros_like(value))
+        value = wide.to(value.dtype)
     return value
 
 
@@ -80,11 +78,8 @@ def source_image(image, time, frames, rows, TAPS: tl.constexpr, TIME_PADDING: tl
 
 
 @triton.jit
-def sample(index, size, SAMPLING: tl.constexpr):
+def sample(index, size, sampling):
     """A row or column of the grid as one of a tensor that lies on it: the index, whether it exists, and the size."""
-    present = (index >= 0) & (index < size)
-    if SAMPLING == STRIDED:
-        present = present & (index & 1 == 0)
-    if SAMPLING != FULL:
-        index, size = index >> 1, (size + 1) // 2
-    return index, present, size
+    halved, strided = (sampling + 1) // 2, sampling // 2  # 0 or 1, whether `sampling` is compiled in or not
+    present = (index >= 0) & (index < size) & (index & strided == 0)
+    return index >> halved, present, (size + halved) >> halved

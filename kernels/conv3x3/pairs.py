@@ -3,7 +3,7 @@
 
 A row of the matrix product is a pair of neighbouring pixels, so 8 channels fill the tensor cores' depth of 16.
 A pair touches four pixels of the other side: itself and one each way. The images lie side by side. Programs
-are one or two warps, which keep the weights in registers and need hardly any barriers.
+have few warps, so that a multiprocessor holds many and seldom waits for one at a barrier.
 
 `pairs_kernel`
     Tile: BLOCK_M pairs, by all channels. Where that cuts an image, the first and last pairs are only a halo.
@@ -31,24 +31,24 @@ from fastvp.kernels.conv3x3.operands import (
 )
 from fastvp.kernels.matrix import dot
 
-SIZES = ["images", "height", "width", "frames", "rows", "band", "halo", "weight_row"]
+SIZES = ["images", "height", "width", "frames", "rows", "band", "halo", "weight_row", "source", "target"]
 
 
 @triton.jit
-def _column_offsets(image, column, channel, inside, height, width, SAMPLING: tl.constexpr, C: tl.constexpr):
+def _column_offsets(image, column, channel, inside, height, width, sampling, C: tl.constexpr):
     """The offsets of columns of the grid in the top row of their images, and which of them exist."""
-    column, present, wide = sample(column, width, SAMPLING)
-    _, _, high = sample(0, height, SAMPLING)
+    column, present, wide = sample(column, width, sampling)
+    _, _, high = sample(0, height, sampling)
     inside = inside & present
     pixel = tl.where(inside, image * high * wide + column, 0)
     return pixel.to(tl.int64) * C + wrap(channel, C), inside & (channel < C)
 
 
 @triton.jit
-def _row_offset(y, height, width, SAMPLING: tl.constexpr):
+def _row_offset(y, height, width, sampling):
     """The pixels before row y of the grid, and whether it exists."""
-    y, present, high = sample(y, height, SAMPLING)
-    _, _, wide = sample(0, width, SAMPLING)
+    y, present, high = sample(y, height, sampling)
+    _, _, wide = sample(0, width, sampling)
     return (clamp(y, high) * wide).to(tl.int64), present
 
 
@@ -64,8 +64,8 @@ def _filters(weight, offsets, kx, used, dtype: tl.constexpr):
 @triton.jit(do_not_specialize=SIZES)
 def pairs_kernel(
     x, norm, weight, bias, residual, out, sums, slope,
-    images, height, width, frames, rows, band, halo, weight_row,
-    C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
+    images, height, width, frames, rows, band, halo, weight_row, source, target,
+    C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr,
     TAPS: tl.constexpr, TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
@@ -83,9 +83,9 @@ def pairs_kernel(
     k, j = tl.arange(0, BLOCK_T * 2 * BLOCK_IN), tl.arange(0, 2 * BLOCK_OUT)[None, :]
     time, p, c = k // (2 * BLOCK_IN), k // BLOCK_IN % 2, k % BLOCK_IN
     q, n = j // BLOCK_OUT, j % BLOCK_OUT
-    source, present = source_image(image, time[None, :], frames, rows, TAPS, TIME_PADDING)
+    input_image, present = source_image(image, time[None, :], frames, rows, TAPS, TIME_PADDING)
     read, readable = _column_offsets(
-        source, left + p[None, :], c[None, :], inside & present, height, width, SOURCE, C_IN
+        input_image, left + p[None, :], c[None, :], inside & present, height, width, source, C_IN
     )
     offsets = n * weight_row + (c * TAPS + time)[:, None] * 9
     used = (n < C_OUT) & ((c < C_IN) & (time < TAPS))[:, None]
@@ -96,30 +96,24 @@ def pairs_kernel(
     has_neighbour = (left + 3 * q - 1 >= 0) & (left + 3 * q - 1 < width)
 
     inside = inside & (m >= halo) & (m < BLOCK_M - halo)
-    written, owned = _column_offsets(image, left + q, n, inside, height, width, TARGET, C_OUT)
+    written, owned = _column_offsets(image, left + q, n, inside, height, width, target, C_OUT)
     zeros = tl.zeros((BLOCK_M, 2 * BLOCK_OUT), tl.float32)
     start = zeros
     if bias is not None:
         start += tl.load(bias + wrap(n, C_OUT)).to(tl.float32)
+    scale, offset = None, None
+    if norm is not None:
+        scale, offset = load_norm(norm, wrap(c, C_IN)[None, :], C_IN)[1:]
 
     own_next, own_last, side_next, side_last = start, start, zeros, zeros
     mean, squares, count = zeros, zeros, 0.0
     for y in range(top - 1, tl.minimum(top + band, height) + 1):
-        line, held = _row_offset(y, height, width, SOURCE)
-        row = load_operand(
-            x + read + line * C_IN,
-            None,
-            norm,
-            slope,
-            wrap(c, C_IN)[None, :],
-            readable & held,
-            C_IN,
-            ACTIVATED,
-        )
+        line, held = _row_offset(y, height, width, source)
+        row = load_operand(x + read + line * C_IN, None, scale, offset, slope, readable & held, ACTIVATED)
         own, side = dot(row, own2, own_next, PRECISION), dot(row, side2, side_next, PRECISION)
         own_next, side_next = dot(row, own1, own_last, PRECISION), dot(row, side1, side_last, PRECISION)
         own_last, side_last = dot(row, own0, start, PRECISION), dot(row, side0, zeros, PRECISION)
-        target_line, wanted = _row_offset(y - 1, height, width, TARGET)
+        target_line, wanted = _row_offset(y - 1, height, width, target)
         if wanted & (y > top):
             value = own + tl.where(has_neighbour, tl.gather(side, neighbour, 0), 0.0)
             if residual is not None:
@@ -147,8 +141,8 @@ def pairs_kernel(
 @triton.jit(do_not_specialize=SIZES)
 def pairs_backward_kernel(
     x, norm, grad, correction, layer_output, weight, grad_x, parts, slope,
-    images, height, width, frames, rows, band, weight_row,
-    C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
+    images, height, width, frames, rows, band, weight_row, target,
+    C_IN: tl.constexpr, C_OUT: tl.constexpr, ACTIVATED: tl.constexpr, SOURCE: tl.constexpr,
     TAPS: tl.constexpr, TIME_PADDING: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
@@ -170,9 +164,11 @@ def pairs_backward_kernel(
     time, q, n = k // (4 * BLOCK_OUT), k // BLOCK_OUT % 4, k % BLOCK_OUT
     p, c = j // BLOCK_IN, j % BLOCK_IN
     target_frames = frames + 2 * TIME_PADDING - TAPS + 1
-    target, present = source_image(image, time[None, :], target_frames, rows, TAPS, TAPS - 1 - TIME_PADDING)
+    output_image, present = source_image(
+        image, time[None, :], target_frames, rows, TAPS, TAPS - 1 - TIME_PADDING
+    )
     window, in_window = _column_offsets(
-        target, left + q[None, :] - 1, n[None, :], inside & present, height, width, TARGET, C_OUT
+        output_image, left + q[None, :] - 1, n[None, :], inside & present, height, width, target, C_OUT
     )
     read, readable = _column_offsets(image, left + p, c, inside, height, width, SOURCE, C_IN)
     time, q, out_channel = time[:, None], q[:, None], n[:, None]
@@ -183,6 +179,11 @@ def pairs_backward_kernel(
         kept = c if SOURCE == FULL else tl.arange(0, BLOCK_IN)[None, :]
         column = left + p if SOURCE == FULL else left
         written, owned = _column_offsets(image, column, kept, inside, height, width, SOURCE, C_IN)
+    scale, offset, grad_factor, grad_offset = None, None, None, None
+    if norm is not None:
+        mean, scale, offset = load_norm(norm, wrap(c, C_IN), C_IN)
+    if correction is not None:
+        grad_factor, grad_offset = load_norm(correction, wrap(n, C_OUT)[None, :], C_OUT)[1:]
 
     zeros = tl.zeros((BLOCK_M, 2 * BLOCK_IN), tl.float32)
     grad_next, grad_last, upper, grad_shift, grad_scale = zeros, zeros, zeros, zeros, zeros
@@ -190,22 +191,13 @@ def pairs_backward_kernel(
     total0 = tl.zeros((WINDOW, 2 * BLOCK_IN), tl.float32)
     total1, total2, grad_bias = total0, total0, total0
     for y in range(top - 1, bottom + 1):
-        line, held = _row_offset(y, height, width, TARGET)
+        line, held = _row_offset(y, height, width, target)
         at = window + line * C_OUT
-        g = load_operand(
-            grad + at, None if layer_output is None else layer_output + at, correction, 1.0, wrap(n, C_OUT)[None, :],
-            in_window & held, C_OUT, False,
-        )  # fmt: skip
+        outputs = None if layer_output is None else layer_output + at
+        g = load_operand(grad + at, outputs, grad_factor, grad_offset, 1.0, in_window & held, False)
         line, _ = _row_offset(y + 1, height, width, SOURCE)
         below = load_operand(
-            x + read + line * C_IN,
-            None,
-            norm,
-            slope,
-            wrap(c, C_IN),
-            readable & (y + 1 < bottom),
-            C_IN,
-            ACTIVATED,
+            x + read + line * C_IN, None, scale, offset, slope, readable & (y + 1 < bottom), ACTIVATED
         )
         flipped = tl.trans(g)
         total0, total1 = dot(flipped, above, total0, PRECISION), dot(flipped, level, total1, PRECISION)
@@ -223,7 +215,6 @@ def pairs_backward_kernel(
                 if norm is not None or ACTIVATED:
                     z = tl.load(x + read + line * C_IN, readable, 0.0).to(tl.float32)
                     if norm is not None:
-                        mean, scale, offset = load_norm(norm, wrap(c, C_IN), C_IN)
                         value = tl.where(z * scale + offset > 0, value, value * slope)
                         grad_shift += value
                         grad_scale += value * (z - mean)
@@ -251,7 +242,7 @@ def pairs_backward_kernel(
     shifts, scales = tl.sum(grad_shift, 0, keep_dims=True), tl.sum(grad_scale, 0, keep_dims=True)
     means = shifts
     if norm is not None:
-        means *= -tl.load(norm + C_IN + wrap(c, C_IN))
+        means *= -scale
     parts += WEIGHTS + C_OUT + c
     tl.store(parts, means, c < C_IN)
     tl.store(parts + C_IN, scales, c < C_IN)
