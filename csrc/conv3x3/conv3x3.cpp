@@ -13,6 +13,8 @@ struct Epilogue { int64_t ending; const float* bias; View residual, shortcut; Op
 
 // The registers hold BLOCK output channels by three vectors, or by three taps.
 constexpr int BLOCK = REGISTERS / 4, GROUP = 3;
+// This many blocks take their turn over the same input, while it is in the first-level cache.
+constexpr int BATCH = 16 / BLOCK;
 constexpr int FORWARD_VECTORS = MOST_VECTORS / 4, PRODUCT_LINE = (FORWARD_VECTORS + 1) * LANES;
 constexpr int GRADIENT_LINE = (MOST_VECTORS + 1) * LANES;
 // The staged input should stay in the second-level cache, beside what streams through it.
@@ -40,6 +42,16 @@ template <class Body> void in_parallel(int parts, int threads, int64_t tiles, Bo
                [&](int64_t part) { body(part, tiles * part / parts, tiles * (part + 1) / parts); });
 }
 
+// sum += a * b, from registers and in the written order. AVX2's sixteen registers are just enough for the loops
+// below, and GCC would otherwise load the same unaligned vector again for each product.
+FASTVP_INLINE void multiply_add(vec& sum, vec a, vec b) {
+#if defined(__AVX2__) && defined(__FMA__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // products[channel][vector] = the sum over depth and the three columns, at one point, for GROUP vectors.
 __attribute__((noinline)) static void multiply(const float* staged, int64_t line, const int* slots,
                                                const float* filters, int64_t depth, float* products) {
@@ -56,7 +68,7 @@ __attribute__((noinline)) static void multiply(const float* staged, int64_t line
       for (int c = 0; c < BLOCK; ++c) {
         vec w = splat(filters[c]);
 #pragma GCC unroll 3
-        for (int s = 0; s < GROUP; ++s) acc[c][s] += w * x[s];
+        for (int s = 0; s < GROUP; ++s) multiply_add(acc[c][s], w, x[s]);
       }
     }
   }
@@ -159,7 +171,7 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
       }
 
   const Tiling tiling(g, tile_vectors(depth, FORWARD_VECTORS));
-  const int64_t line = tiling.line, step = point_step(depth, line), product_step = point_step(BLOCK, PRODUCT_LINE);
+  const int64_t line = tiling.line, step = point_step(depth, line), product_step = point_step(BATCH * BLOCK, PRODUCT_LINE);
   const int64_t own = POINTS * (step + product_step);
   const int parts = std::min(g.threads, tiling.tiles);
   const auto stage = input_stager<T>(x, g);
@@ -173,13 +185,15 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile(tiling, index);
       stage(x, g, tile, staged, line, step);
-      for (int64_t block = 0; block < blocks; ++block) {
+      for (int64_t start = 0; start < blocks; start += BATCH) {
+        const int64_t stop = std::min(start + BATCH, blocks);
         for (int p = 0; p < POINTS; ++p)
           for (int s = 0; s < tile.vectors; s += GROUP)
-            multiply(staged + p * step, line, tile.slots + s, &filters[(block * POINTS + p) * depth * 3 * BLOCK],
-                     depth, products + p * product_step + s * LANES);
-        for (int64_t c = block * BLOCK; c < std::min((block + 1) * BLOCK, out.channels); ++c)
-          finish(g, tile, products + c % BLOCK * PRODUCT_LINE, product_step, out, e, c, sums);
+            for (int64_t block = start; block < stop; ++block)
+              multiply(staged + p * step, line, tile.slots + s, &filters[(block * POINTS + p) * depth * 3 * BLOCK],
+                       depth, products + p * product_step + (block - start) * BLOCK * PRODUCT_LINE + s * LANES);
+        for (int64_t c = start * BLOCK; c < std::min(stop * BLOCK, out.channels); ++c)
+          finish(g, tile, products + (c - start * BLOCK) * PRODUCT_LINE, product_step, out, e, c, sums);
       }
     }
   });
@@ -196,11 +210,8 @@ FASTVP_INLINE void correlate(const float* input, const Tile& tile, const float* 
 #pragma GCC unroll 8
     for (int c = 0; c < BLOCK; ++c) {
       vec d = load(gradient + c * GRADIENT_LINE);
-#if defined(__AVX2__)
-      asm("" : "+v"(d));  // load it once, not as an operand of each product
-#endif
 #pragma GCC unroll 3
-      for (int column = 0; column < 3; ++column) acc[column * BLOCK + c] += d * x[column];
+      for (int column = 0; column < 3; ++column) multiply_add(acc[column * BLOCK + c], d, x[column]);
     }
   }
 #pragma GCC unroll 4

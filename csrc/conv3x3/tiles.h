@@ -73,7 +73,17 @@ FASTVP_INLINE vec pick(vec a, vec b, ivec index) {
 }
 
 FASTVP_INLINE vec evens(vec a, vec b) { return pick(a, b, lane_ids() * 2); }
-FASTVP_INLINE vec pair_sums(vec a, vec b) { return evens(a, b) + pick(a, b, lane_ids() * 2 + 1); }
+
+FASTVP_INLINE vec pair_sums(vec a, vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Shuffles across the halves of a register are slow, so add within the halves and cross once.
+  vec sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  return (vec)_mm256_permute4x64_pd((__m256d)sums, 0xd8);
+#else
+  return evens(a, b) + pick(a, b, lane_ids() * 2 + 1);
+#endif
+}
+
 FASTVP_INLINE vec leaky(vec v, float slope) { return v > 0 ? v : v * slope; }
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

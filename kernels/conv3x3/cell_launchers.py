@@ -257,7 +257,7 @@ class CellTiles(ConvPath):
     ) -> tuple[Tensor, Tensor]:
         biases = flat.new_empty((len(flat), layout.channels), dtype=dtype)
         matrices = empty_channels_last((*biases.shape, layout.channels, 3, 3), biases)
-        grid = biases.numel(), cdiv(layout.line, 256)
+        grid = cdiv(layout.channels * layout.line, 1024), len(flat)
         launch(
             parameters.pack_kernel,
             grid,
@@ -266,13 +266,24 @@ class CellTiles(ConvPath):
             biases,
             *_layout_settings(layout),
             int(mirrored),
-            BLOCK=256,
+            BLOCK=1024,
         )
         return matrices, biases
 
     def unpack(self, parts: Tensor, layout: BlockLayout, factor: float, last_factor: float) -> Tensor:
         flat = parts.new_empty((len(parts), layout.weights + layout.channels))
         sizes = *_layout_settings(layout), *parts.shape[:2], layout.line
-        grid = len(parts) * layout.channels, cdiv(layout.line, 256)
-        launch(parameters.unpack_kernel, grid, parts, flat, factor, last_factor, *sizes, BLOCK=256, PARTS=8)
+        grid = cdiv(layout.channels * layout.line, 1024), len(parts)
+        launch(
+            parameters.unpack_kernel,
+            grid,
+            parts,
+            flat,
+            factor,
+            last_factor,
+            *sizes,
+            BLOCK=1024,
+            PARTS=4,
+            num_warps=8,
+        )
         return flat

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
 """Small kernels over parameters and statistics. Each stands for a dozen of PyTorch's launches.
 
-They work out the methods of `ConvPath` with the same names. A program takes one output channel, and loops over
-the parts that other kernels left, in a fixed order. Sizes are read at run time, so each compiles once.
+They work out the methods of `ConvPath` with the same names. A program takes a block of parameters, or one channel's
+statistics, and loops over the parts that other kernels left, in a fixed order.
+Sizes are read at run time, so each compiles once.
 """
 
 import triton
@@ -22,7 +23,9 @@ def _parameter(row, index, width, growth, channels, weights, channels_last):
     start = growth * (layer * width + growth * layer * (layer - 1) // 2) + (row - layer * growth) * inputs
     place = 9 * start + tl.where(channels_last != 0, tap * inputs + column, column * 9 + tap)
     is_bias = index == 9 * channels
-    return tl.where(is_bias, weights + row, place), is_bias | ((tap < 9) & (column < inputs))
+    return tl.where(is_bias, weights + row, place), (row < channels) & (
+        is_bias | ((tap < 9) & (column < inputs))
+    )
 
 
 @triton.jit(do_not_specialize=[*LAYOUT, "mirrored"])
@@ -38,16 +41,16 @@ def pack_kernel(
     mirrored,
     BLOCK: tl.constexpr,
 ):
-    block, row = (tl.program_id(0) // channels).to(tl.int64), tl.program_id(0) % channels
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    block, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row, index = at // (9 * channels + 1), at % (9 * channels + 1)
     place, used = _parameter(row, index, width, growth, channels, weights, channels_last)
     values = tl.load(parameters + block * (weights + channels) + place, used, 0.0).to(
         matrices.dtype.element_ty
     )
     tap, column = index // channels, index % channels
     entry = tl.where(mirrored != 0, (column * 9 + 8 - tap) * channels + row, row * 9 * channels + index)
-    tl.store(matrices + block * 9 * channels * channels + entry, values, tap < 9)
-    tl.store(biases + block * channels + row + column, values, index == 9 * channels)
+    tl.store(matrices + block * 9 * channels * channels + entry, values, (row < channels) & (tap < 9))
+    tl.store(biases + block * channels + row, values, (row < channels) & (tap == 9))
 
 
 @triton.jit(do_not_specialize=[*LAYOUT, "count", "line", "blocks"])
@@ -55,13 +58,12 @@ def unpack_kernel(
     parts, flat, factor, last_factor, width, growth, channels, weights, channels_last, blocks, count, line,
     BLOCK: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    block, row = (tl.program_id(0) // channels).to(tl.int64), tl.program_id(0) % channels
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    place, used = _parameter(row, index, width, growth, channels, weights, channels_last)
+    block, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    place, used = _parameter(at // line, at % line, width, growth, channels, weights, channels_last)
     total = tl.zeros((PARTS, BLOCK), tl.float32)
     for start in range(0, count, PARTS):
         part = start + tl.arange(0, PARTS)[:, None]
-        offsets = ((block * count + part) * channels + row) * line + index[None, :]
+        offsets = (block * count + part) * channels * line + at[None, :]
         total += tl.load(parts + offsets, used[None, :] & (part < count), 0.0)
     scaled = tl.sum(total, 0) * tl.where(block == blocks - 1, last_factor, factor)
     tl.store(flat + block * (weights + channels) + place, scaled, used)

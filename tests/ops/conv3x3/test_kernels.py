@@ -16,27 +16,27 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BACKENDS = [("triton", DEVICE), ("native", "cpu"), ("torch", DEVICE)]
 
 
-def check_candidate(sample, settings, candidate, dtype=torch.float32):
+def check_candidate(sample, settings, candidate):
     target = Target(sample, "triton", DEVICE)
-    arguments = mapped(sample.arguments(**settings), lambda _, x: x.to(dtype))
+    arguments = sample.arguments(**settings)
     with diverted(lambda call: call.body(*call.args, call.candidates[candidate])):
         results = run(target, arguments)
-    assert_accurate(results, *expected(target, arguments), dtype)
+    assert_accurate(results, *expected(target, arguments))
 
 
 @pytest.mark.parametrize(
-    ("settings", "candidate", "dtype"),
+    ("settings", "candidate"),
     [
-        (dict(width=32, growth=16, depth=4, batch=1, size=(2, 3)), 0, torch.float32),
-        (dict(width=16, growth=8, depth=4, batch=2, size=(2, 17)), 0, torch.float32),
-        (dict(width=64, growth=32, depth=3, batch=1, size=(2, 3)), 0, torch.float32),
-        (dict(width=8, growth=8, batch=2, size=(10, 33)), 1, torch.float32),
-        (dict(width=16, growth=8, depth=3, blocks=2, size=(3, 5)), -1, torch.float32),
+        (dict(width=32, growth=16, depth=4, batch=1, size=(2, 3)), 0),
+        (dict(width=16, growth=8, depth=4, batch=2, size=(2, 17)), 0),
+        (dict(width=16, growth=88, batch=1, size=(1, 3)), 0),
+        (dict(width=8, growth=8, batch=2, size=(9, 33)), 1),
+        (dict(width=16, growth=8, depth=3, blocks=2, size=(3, 5)), -1),
     ],
     ids=["mmvp", "enhancer", "two-windows", "seams", "cells"],
 )
-def test_dense_blocks_at_the_models_widths(settings, candidate, dtype, no_tf32):
-    check_candidate(DENSE_BLOCK, settings, candidate, dtype)
+def test_dense_blocks_at_the_models_widths(settings, candidate, no_tf32):
+    check_candidate(DENSE_BLOCK, settings, candidate)
 
 
 @pytest.mark.parametrize("candidate", [0, -1])
