@@ -5,11 +5,14 @@ does not depend on the model's weights, dtype or device, rounding is too small t
 model itself is never called. Each function's `replacement` is a `Bypass`.
 """
 
+import functools
 import random
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +26,10 @@ from fastvp.patching.trace import Trace
 from fastvp.runtime.torch_private import FakeTensorMode, tree_flatten, tree_leaves, tree_map
 
 TOLERANCE = 1e-8
+#: A check saves and restores the random state, which all threads share.
+_ONE_AT_A_TIME = threading.Lock()
+
+Result = TypeVar("Result")
 
 #: The steps of one call of the host's code. See `Trace`.
 Path = tuple[tuple[Any, ...], ...]
@@ -109,14 +116,11 @@ def _random_state() -> tuple[Tensor, Any, Any]:
 
 @contextmanager
 def _isolated() -> Iterator[None]:
-    """Set aside the caller's modes, and put back the random state."""
+    """Set aside the modes of the whole process, and put back the random state."""
     before = _random_state()
     try:
         with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),
-            torch.device("cpu"),
             dispatch.backend("auto"),
             dispatch.record(),
             warnings.catch_warnings(action="ignore"),
@@ -126,6 +130,17 @@ def _isolated() -> Iterator[None]:
         torch.set_rng_state(before[0])
         random.setstate(before[1])
         np.random.set_state(before[2])
+
+
+def _in_own_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+    """A new thread has none of the caller's modes: grad mode, autocast, a checkpoint's hooks, dispatch modes."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Result:
+        with _ONE_AT_A_TIME, ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *args).result()
+
+    return run
 
 
 def _miniature(replacement: Any) -> Any:
@@ -199,6 +214,7 @@ def _compare(replacement: Any, trial: Trial) -> Path:
     return tuple(their_trace.steps)
 
 
+@_in_own_thread
 def check(replacement: Any) -> set[Path]:
     """The paths of the replacement's trials. Raises UnsupportedError unless it equals the original on all."""
     with _attempt("no small copy of it could be made"):
@@ -222,6 +238,7 @@ def _path_of(replacement: Any, call: Call) -> Path:
     return tuple(trace.steps)
 
 
+@_in_own_thread
 def check_call(replacement: Any, call: Call) -> None:
     """Raise UnsupportedError unless the host's code takes a path on which it equals the replacement.
 

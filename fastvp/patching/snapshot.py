@@ -8,7 +8,18 @@ pure modules. Comparing one traces under `torch.compile`, which then guards on t
 import dis
 import functools
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from enum import Enum
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -29,11 +40,16 @@ _AMBIENT = {
     for name in vars(owner)
     if name.startswith(("is_", "get_", "are_", "memory_", "mem_")) and not hasattr(Tensor, name)
 } - {"is_tensor", "is_storage", "memory_format"}
+#: Python's own ways to reach state without naming it.
+_UNWATCHABLE = {"globals", "eval", "exec", "open", "__import__"}
 #: Code that uses one of these can read an attribute without naming it.
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
 #: Methods that run without being named.
 _IMPLICIT = {"forward", "_conv_forward", "__call__", "__getattr__", "__getitem__", "__bool__", "__float__"}
 _SCALARS = (NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_CONSTANTS = (Enum, range, slice, MemberDescriptorType, np.ufunc, np.dtype, torch.memory_format, torch.layout)
+#: The flag of a class that a `class` statement could have made.
+_DEFINED_AT_RUN_TIME = 1 << 9
 #: A larger container costs too much to compare at every call.
 LARGEST = 1000
 
@@ -115,11 +131,14 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
 def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     """The names that a function uses, those of them that are globals, and its strings that could be names."""
     parts = list(_nested_code(code))
-    loads = (step for part in parts for step in dis.get_instructions(part) if step.opname == "LOAD_GLOBAL")
+    steps = [step for part in parts for step in dis.get_instructions(part)]
+    for step in steps:
+        if step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in _LIBRARIES:
+            raise UnsupportedError(f"its code imports `{step.argval}` as it runs")
     strings = (text for part in parts for text in part.co_consts if isinstance(text, str))
     return (
         frozenset(name for part in parts for name in part.co_names),
-        frozenset(step.argval for step in loads),
+        frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
         frozenset(filter(str.isidentifier, strings)),
     )
 
@@ -127,6 +146,17 @@ def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[st
 def _reader(cell: CellType) -> Callable[[], Any]:
     """A function that returns the cell's contents. `torch.compile` can trace this, and not `cell_contents`."""
     return FunctionType((lambda: cell).__code__, globals(), closure=(cell,))
+
+
+def _hides_state(kind: type) -> bool:
+    """Whether instances keep state outside their attributes, as an iterator or a random generator does."""
+    if issubclass(kind, ModuleType | SimpleNamespace | MethodType | functools.partial):
+        return False
+    return any(
+        not base.__flags__ & _DEFINED_AT_RUN_TIME
+        or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        for base in kind.__mro__[:-1]
+    )
 
 
 def _is_plain(value: Any) -> bool:
@@ -208,8 +238,8 @@ class Snapshot:
             self.of(getattr(function, "__wrapped__", None))  # a decorator, such as `torch.no_grad()`
             return
         names, globals_, strings = _words(function.__code__)
-        if ambient := sorted(names & _AMBIENT):
-            raise UnsupportedError(f"its code asks `{ambient[0]}`, whose answer may change")
+        if ambient := sorted((names & _AMBIENT) | (globals_ & _UNWATCHABLE)):
+            raise UnsupportedError(f"its code calls `{ambient[0]}`, whose result may change")
         self.names |= names
         self.strings |= strings
         namespace = function.__globals__
@@ -231,6 +261,8 @@ class Snapshot:
         if not self._is_new(id(value)):
             return Expected(object)
         kind = type(value)
+        if _hides_state(kind):
+            raise UnsupportedError(f"its code reads a {kind.__name__}, whose state can't be watched")
         self.add_class(kind)
         if isinstance(value, nn.Module):
             names = list(vars(value))
@@ -261,9 +293,9 @@ class Snapshot:
             self.of(value.fget)
             return Expected(property)
         elif isinstance(value, BuiltinFunctionType):
-            if not is_library(value):
+            if not is_library(value) or value.__name__ in _AMBIENT:
                 raise UnsupportedError(f"its code may call `{value.__name__}`, whose result may change")
-        elif not (isinstance(value, ModuleType) and is_library(value)):
+        elif not (isinstance(value, _CONSTANTS) or (isinstance(value, ModuleType) and is_library(value))):
             return self._of_object(value)
         return value
 

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import io
+import itertools
 import random
 import time
 import types
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fastvp.ops import record
 from fastvp.patching import patch, unpatch
@@ -28,6 +30,7 @@ SETTINGS = types.ModuleType("settings")
 SETTINGS.scale = 0.2
 TENSOR = torch.tensor(0.2, dtype=torch.float64)
 CALLS = []
+GENERATOR, COUNTER = random.Random(0), itertools.count()
 
 
 def scale_of_the_day():
@@ -144,6 +147,9 @@ UNKNOWABLE = {
     "clock": (lambda m, x: plain(m, x) if time.time() else x, "time"),
     "global tensor": (lambda m, x: x + TENSOR * m.branch(x), "outside the module"),
     "integer buffer": (lambda m, x: plain(m, x) + m.steps, "steps"),
+    "own generator": (lambda m, x: plain(m, x) if GENERATOR.random() else x, "can't be watched"),
+    "iterator": (lambda m, x: plain(m, x) if next(COUNTER) < 99 else x, "can't be watched"),
+    "globals()": (lambda m, x: x + globals()["SCALE"] * m.branch(x), "globals"),
     "global counter": (lambda m, x: CALLS.append(1) or plain(m, x), "writes to a global"),
 }
 
@@ -202,6 +208,16 @@ def test_a_model_whose_settings_change_at_every_step_is_not_checked_at_every_ste
             model(x)
         served.append("compose" in dict(calls))
     assert served == [True, True, True, False, False]
+
+
+def test_the_check_of_a_new_size_is_hidden_from_a_checkpoint():
+    class Batched(hosts.SimVP):
+        def forward(self, x):
+            return super().forward(x * 1 if x.shape[1] > 2 else x)  # a path that `patch` has not tried
+
+    model = Batched()
+    call = lambda m, x: checkpoint(m, x, use_reentrant=False)  # noqa: E731
+    assert assert_same(model, patched_copy(model), model.clip(), call) == ["group_norm_silu"] * 4
 
 
 HOSTS = {
