@@ -128,18 +128,13 @@ def _ease(start: float, end: float, fraction: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
+_MUON = {"optimizer": "muon", "schedule": "cosine", "loss": "log-mse", "clip_norm": 1.0, "average": 0.99}
 #: What `--fast` changes in a published recipe.
-FAST: dict[str, Any] = {
-    "optimizer": "muon",
-    "lr": 3e-3,
-    "schedule": "cosine",
-    "clip_norm": 1.0,
-    "average": 0.99,
-}
+FAST: dict[str, Any] = _MUON | {"lr": 6e-3}
 _ADAMW = {"optimizer": "adamw", "weight_decay": 0.01}
 _UCF = _ADAMW | {"batch_size": 3, "augment": True}
 _MNIST = {"schedule": "one-cycle", "epochs": 200}
-_LOCAL = FAST | {"size": None, "crop": (96, 96), "moving_crops": True, "loss": "log-mse"}
+_LOCAL = _MUON | {"lr": 3e-3, "size": None, "crop": (96, 96), "moving_crops": True}
 _CHANGES: dict[str, dict[str, Any]] = {
     "mmvp-ucf": _UCF,
     "mmvp-ucf-mini": _UCF,
