@@ -134,10 +134,15 @@ class RowTiles(CellTiles):
         return tile, (blocks, cdiv(patches, span)), span
 
     def gradient_parts(self, layout: BlockLayout, buffers: Tensor) -> Tensor:
+        if _lacks_tensor_cores(buffers):
+            return super().gradient_parts(layout, buffers)
         _, (_, parts), _ = self._patches(layout, buffers[0])
         return buffers.new_empty((len(buffers), parts, layout.channels, layout.line), dtype=torch.float32)
 
     def dense_weight_grad(self, features: Tensor, grads: Tensor, layout: BlockLayout, parts: Tensor) -> None:
+        if _lacks_tensor_cores(features):
+            super().dense_weight_grad(features, grads, layout, parts)
+            return
         tile, grid, span = self._patches(layout, features)
         launch(
             rows.rows_weight_grad_kernel,
@@ -252,6 +257,11 @@ class RowTiles(CellTiles):
             band=band,
         )
         return parts.sum(0)
+
+
+def _lacks_tensor_cores(x: Tensor) -> bool:
+    """Whether a card multiplies x with plain instructions. The tile of `rows_weight_grad_kernel` then spills."""
+    return x.is_cuda and x.dtype == torch.float32 and precision(x) != "tf32"
 
 
 def _padded_size(weight: Tensor) -> int:

@@ -222,7 +222,7 @@ def pairs_backward_kernel(
                     else:
                         value = tl.where(z > 0, value, value * slope)
                 if SOURCE == NEAREST:
-                    # Row y - 1 is stored alone if it is even, and again with the row above if it is odd.
+                    # An even row of the grid waits for the odd one below it, unless it is the last.
                     upper = value + tl.where(y % 2 == 0, upper, 0.0)
                     summed = tl.sum(upper.reshape(BLOCK_M, 2, BLOCK_IN), 1).to(dtype)
                     tl.store(grad_x + written + line * C_IN, summed, owned & ((y % 2 == 0) | (y == bottom)))
