@@ -52,6 +52,7 @@ class RowTiles(CellTiles):
 
     Attributes:
         shared_memory: The most bytes that a program may take on this card.
+        asynchronous_products: Whether its tensor cores read shared memory, which takes one more buffer.
         band: The most rows that a program takes. It is a power of two.
         narrow_tile: The columns and warps of a dense layer's tile, where it has 8 outputs.
         wide_tile: The same where it has 16.
@@ -59,6 +60,7 @@ class RowTiles(CellTiles):
     """
 
     shared_memory: int = 99 * 1024
+    asynchronous_products: bool = False
     band: int = 32
     narrow_tile: tuple[int, int] = (32, 1)
     wide_tile: tuple[int, int] = (64, 4)
@@ -71,12 +73,13 @@ class RowTiles(CellTiles):
         for block_n in (16, 8) if outputs > 8 else (8,):
             columns, warps = self.narrow_tile if block_n == 8 and depth * size <= 128 else self.wide_tile
             resident = (
-                9 * depth * block_n * size + 16 * columns * block_n
+                9 * depth * block_n * size + 4 * size * columns * block_n
             )  # the weights, and room for the shift
             stage = columns * (depth + 2 * block_n) * size
             # A deeper pipeline is not worth the second program on a multiprocessor.
             for stages, limit in (self.stages, self.shared_memory // 2), (2, self.shared_memory):
-                if resident + stages * stage <= limit:
+                buffers = stages if self.asynchronous_products or size == 4 else stages - 1
+                if resident + buffers * stage <= limit:
                     return chunks | {
                         "BLOCK_N": block_n,
                         "BLOCK_W": columns,
@@ -276,5 +279,6 @@ def _pairs_fit(weight: Tensor) -> bool:
 
 def candidates(architecture: int) -> tuple[ConvPath, ...]:
     """The paths to try on an architecture such as 90, with the default first."""
-    default = RowTiles(shared_memory=1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(architecture, 99))
+    kilobytes = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(architecture, 99)
+    default = RowTiles(shared_memory=1024 * kilobytes, asynchronous_products=90 <= architecture < 120)
     return default, replace(default, band=16, narrow_tile=(64, 4), pair_warps=1), CellTiles()

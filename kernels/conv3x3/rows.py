@@ -53,7 +53,7 @@ def _filters(
 @triton.jit(
     do_not_specialize=[
         "inputs", "outputs", "images", "height", "width", "band", "x_plane", "other_plane", "shortcut_plane",
-        "shortcut_pixel", "out_plane", "out_pixel", "has_bias", "has_other", "has_shortcut",
+        "shortcut_pixel", "out_plane", "out_pixel", "has_bias", "has_other", "has_shortcut", "bias",
     ]
 )  # fmt: skip
 def rows_kernel(
