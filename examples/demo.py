@@ -84,14 +84,15 @@ def draw(path: Path, title: str, last: Tensor, motion: Tensor, predicted: Tensor
 
 @torch.no_grad()
 def score_and_draw(run: Path, video: Path, picture: Path, device: torch.device) -> str:
-    """Score the run on a video, and draw the clip where it gains most. Returns a summary."""
+    """Score the run on a video, and draw a clip with much detail and a large gain. Returns a summary."""
     model, clips = fastvp.load(run).to(device), unseen_clips(video).to(device)
     predicted = torch.cat([model(clip[None, :-1])[:, 0] for clip in clips]).clamp(0, 1)
     scores, baseline = psnr(predicted, clips[:, -1]), psnr(clips[:, -2], clips[:, -1])
-    best, gain = int((scores - baseline).argmax()), float((scores - baseline).mean())
-    title = (
-        f"mmvp-local on a video that it never saw: the best of {len(clips)} clips (mean gain {gain:.1f} dB)"
-    )
+    gain = float((scores - baseline).mean())
+    detail = clips[:, -1].diff(dim=3).square().mean((1, 2, 3))
+    best = int(((scores - baseline) * detail).argmax())
+    title = f"mmvp-local on a video that it never saw: one of the best of {len(clips)} clips"
+    title += f" (their mean gain is {gain:.1f} dB)"
     draw(
         picture,
         title,

@@ -134,3 +134,13 @@ def test_its_weights_serve_other_channels_and_levels(model):
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         fastvp.create_model("mmvp-local", **setting)
+
+
+def test_torch_export_gives_the_same_frames():
+    model = fastvp.create_model("mmvp-local", in_frames=3, levels=2, radius=1).eval()
+    torch.nn.init.constant_(model.composer.trust, 0.1)
+    torch.nn.init.normal_(model.predictor.head.weight, std=0.05)
+    example, frames = (drifting(velocity, (21, 30), frames=3) for velocity in ((0, 0), (1.2, -0.7)))
+    program = torch.export.export(model, (example,))
+    assert "fastvp" not in program.graph_module.code
+    torch.testing.assert_close(program.module()(frames), model(frames), rtol=0, atol=1e-4)

@@ -37,8 +37,7 @@ def pad_edges(x: Tensor, by: int) -> Tensor:
 
 def halve(x: Tensor) -> Tensor:
     """The mean of each 2x2 block."""
-    rows = x[..., ::2, :] + x[..., 1::2, :]
-    return (rows[..., ::2] + rows[..., 1::2]) * 0.25
+    return F.avg_pool2d(x, 2)
 
 
 def double(x: Tensor) -> Tensor:
@@ -48,8 +47,10 @@ def double(x: Tensor) -> Tensor:
 
 def gradients(x: Tensor) -> Tensor:
     """The central differences (B, 2, H, W) of a grey image, along x and y."""
-    x = pad_edges(x, 1)
-    return torch.cat([x[..., 1:-1, 2:] - x[..., 1:-1, :-2], x[..., 2:, 1:-1] - x[..., :-2, 1:-1]], 1) * 0.5
+    (height, width), x = x.shape[2:], pad_edges(x, 1)
+    rows, columns = x.narrow(2, 1, height), x.narrow(3, 1, width)
+    across = rows.narrow(3, 2, width) - rows.narrow(3, 0, width)
+    return 0.5 * torch.cat([across, columns.narrow(2, 2, height) - columns.narrow(2, 0, height)], 1)
 
 
 def squared_length(vectors: Tensor) -> Tensor:

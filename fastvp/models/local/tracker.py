@@ -78,9 +78,9 @@ class Tracker(nn.Module):
         far, (height, width) = _NEIGHBOUR, flow.shape[2:]
         padded = pad_edges(flow, far)
         corners = (far, far), (0, far), (2 * far, far), (far, 0), (far, 2 * far)
-        rivals = torch.stack([padded[..., y : y + height, x : x + width] for y, x in corners], 1)
+        rivals = torch.stack([padded.narrow(2, y, height).narrow(3, x, width) for y, x in corners], 1)
         moved = warp(before.expand(-1, len(corners), -1, -1).flatten(0, 1)[:, None], rivals.flatten(0, 1))
-        moved = torch.cat([moved.view(-1, len(corners), height, width), before], 1)
+        moved = torch.cat([moved.view(flow.shape[0], len(corners), height, width), before], 1)
         weights = (-_SHARPNESS * (self.narrow((now - moved).abs()) + 1e-3).log()).softmax(1)
         return (weights[:, :-1, None] * rivals).sum(1)
 

@@ -12,6 +12,7 @@ from fastvp.ops.core.backends import Backends, CppBackend, TorchBackend, TritonB
 from fastvp.ops.core.checks import check_dtype, check_tensor
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.core.registration import operator
+from fastvp.runtime.torch_private import is_exporting
 
 _TAPS = {"bilinear": 2, "bicubic": 4}
 
@@ -75,6 +76,8 @@ def warp(images: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
         dtype = torch.promote_types(images.dtype, flow.dtype)
         images, flow = images.to(dtype), flow.to(dtype)
     backend = _OP.choose(images)
+    if is_exporting() and mode == "bilinear" and images.dtype == torch.float32:
+        return warp_reference.grid_sampled(images, flow)
     if backend == "reference":
         return warp_reference.warp(images, flow, _TAPS[mode])
     return _forward(images, flow, _TAPS[mode], backend)

@@ -1,6 +1,7 @@
 """Warping in plain PyTorch. A pixel is interpolated from `taps` by `taps` others: 2 if bilinear, 4 if bicubic."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -38,6 +39,15 @@ def read(images: Tensor, indices: Tensor) -> Tensor:
     """The taps' values, (B, C, taps^2, H, W)."""
     indices = indices.expand(-1, images.shape[1], -1, -1, -1)
     return images.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
+
+
+def grid_sampled(images: Tensor, flow: Tensor) -> Tensor:
+    """Bilinear `warp` up to the rounding of positions, as one operator that runtimes such as ONNX's have."""
+    height, width = flow.shape[2:]
+    x, y = flow.unbind(1)
+    x = (x + torch.arange(width, device=flow.device) + 0.5) / width
+    y = (y + torch.arange(height, device=flow.device)[:, None] + 0.5) / height
+    return F.grid_sample(images, 2 * torch.stack([x, y], 3) - 1, padding_mode="border", align_corners=False)
 
 
 def warp(images: Tensor, flow: Tensor, taps: int) -> Tensor:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastvp.runtime.torch_private import is_exporting
+
 EPS = 1e-6
 
 
@@ -25,14 +27,21 @@ def motion_matrices(features: Tensor) -> Tensor:
 def shifts(padded: Tensor, radius: int) -> list[Tensor]:
     """Views of a grid that was padded by `radius`, one for each offset of a window, row by row."""
     height, width, side = padded.shape[-2] - 2 * radius, padded.shape[-1] - 2 * radius, 2 * radius + 1
-    return [padded[..., y : y + height, x : x + width] for y in range(side) for x in range(side)]
+    rows = [padded.narrow(-2, y, height) for y in range(side)]
+    return [row.narrow(-1, x, width) for row in rows for x in range(side)]
 
 
 def window_matrices(features: Tensor, radius: int) -> Tensor:
     """Cosine similarity of every patch with those within `radius` in the next frame, and 0 outside the grid."""
     unit = unit_vectors(features).unflatten(3, features.shape[3:])
     earlier, later = unit[:, :-1], F.pad(unit[:, 1:], (radius,) * 4)
-    cosines = torch.stack([(earlier * each).sum(2) for each in shifts(later, radius)], 4)
+    if is_exporting():  # a row of the window at a time, since an exporter's time goes by the operators
+        height, width, side = *features.shape[3:], 2 * radius + 1
+        columns = torch.stack([later.narrow(4, x, width) for x in range(side)], 5)
+        rows = [(earlier[..., None] * columns.narrow(3, y, height)).sum(2) for y in range(side)]
+        cosines = torch.cat(rows, 4)
+    else:
+        cosines = torch.stack([(earlier * each).sum(2) for each in shifts(later, radius)], 4)
     return cosines.flatten(2, 3).to(features.dtype)
 
 
