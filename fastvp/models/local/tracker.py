@@ -54,7 +54,7 @@ class Tracker(nn.Module):
             flow = double(2 * flow)
             if level >= _FINEST_SEARCH:
                 flow = flow + self._search(now, warp(before, flow), radius=2)
-            elif level > 1:
+            elif level > 1 or self.levels == 2:  # else the step after this loop is enough
                 flow = self._refine(now, before, flow)
             flow = self._adopt(now, before, flow)
         return self._refine(*pairs[1], flow).unflatten(0, (grey.shape[0], grey.shape[1] - 1))
