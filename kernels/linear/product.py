@@ -31,7 +31,7 @@ def _product_kernel(
     result = tl.zeros((BM, BN), tl.float32)
     for start in range(0, K, BK):
         inner = start + tl.arange(0, BK)
-        read_inner = inner if WHOLE_K else inner % K
+        read_inner = inner if WHOLE_K else tl.minimum(inner, K - 1)
         left = tl.load(tile_at(a, a_m, a_k, read_rows, read_inner))
         right = tl.load(tile_at(b, b_k, b_n, read_inner, read_columns))
         if not WHOLE_K:
@@ -73,6 +73,8 @@ class Tiles:
     ) -> tuple[Tensor, Tensor | None]:
         """`LinearPath.product` and, if asked of a product with a gate, the sums of its columns."""
         (rows, inner), columns = a.shape, b.shape[1]
+        if (inner % 16 or columns % 16) and self != _SMALL:  # unaligned loads need a register an element
+            return _SMALL.product(a, b, bias, addend, gate, relu, with_sums)
         width = min(self.columns, max(1 << (columns - 1).bit_length(), 16))
         depth = self.inner * 2 // a.element_size()
         while depth > 16 and inner % depth:
@@ -89,6 +91,9 @@ class Tiles:
         return out, None if sums is None else sums.sum(0).to(a.dtype)
 
 
+_SMALL = Tiles(64, 64, 32, warps=4, stages=1)
+
+
 def candidates(architecture: int) -> tuple[Tiles, ...]:
     """The default, then what `fastvp tune` tries and what replaces a faulty kernel."""
-    return Tiles(), Tiles(128, 64, 64, warps=4), Tiles(64, 64, 32, warps=4, stages=1)
+    return Tiles(), Tiles(128, 64, 64, warps=4), _SMALL
