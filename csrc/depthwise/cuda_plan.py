@@ -80,7 +80,7 @@ class Plan(NamedTuple):
 class _Axis(NamedTuple):
     """One of T, H and W under one group's filter."""
 
-    index: int
+    dim: int
     outputs: int
     taps: int
     #: The distance between its taps in the weight.
@@ -124,12 +124,12 @@ def _axes(centre: Extent, group: Group, steps: Steps) -> tuple[_Axis, _Axis, _Ax
     ]
 
     def length(axis: _Axis) -> tuple[int, ...]:
-        short = axis.index == _FRAMES or axis.outputs == 1
-        return min(axis.taps, axis.outputs) if short else axis.taps, not short, -centre.strides[axis.index]
+        short = axis.dim == _FRAMES or axis.outputs == 1
+        return min(axis.taps, axis.outputs) if short else axis.taps, not short, -centre.strides[axis.dim]
 
-    s = max((axis for axis in axes if axis.index != centre.innermost), key=length)
+    s = max((axis for axis in axes if axis.dim != centre.innermost), key=length)
     axes.remove(s)
-    a, b = sorted(axes, key=lambda axis: (axis.index == centre.innermost, axis.outputs > 1, *length(axis)))
+    a, b = sorted(axes, key=lambda axis: (axis.dim == centre.innermost, axis.outputs > 1, *length(axis)))
     return a, b, s
 
 
@@ -138,7 +138,7 @@ def _strip_length(kind: Kind, s: _Axis, group: Group, elements: int) -> tuple[in
     longest = 8
     if kind.fitted:  # shorter strips give a small tensor more threads
         longest = 16 if elements >= _LARGE and group.taps else 8 if 4 * elements >= _LARGE else 4
-    elif s.index != _FRAMES:
+    elif s.dim != _FRAMES:
         return longest, False
     phase = _ceil_div(s.outputs, s.dilation * s.up)
     return _ceil_div(phase, _ceil_div(phase, longest)), phase <= longest
@@ -222,7 +222,7 @@ def _cut(kind: Kind, operands: Operands, group: Group, steps: Steps) -> _Cut:
         "HALO": int(not whole or segments > 1 or stride > 1),  # whether a strip reads beyond its ends
         "ROWS": rows,  # the rows of taps whose gradients a block sums
         "SPACING_B": b.dilation if channels_last else 1,  # between the rows of neighbouring threads
-        "STRIDE": _fixed_stride(kind, operands, s.index),  # along S, or 0 to read it from the call
+        "STRIDE": _fixed_stride(kind, operands, s.dim),  # along S, or 0 to read it from the call
         "TILE_B": 0,  # a staged box's rows and strips, or 0
         "TILE_S": 0,
         "HALO_FLOATS": 0,
@@ -242,7 +242,7 @@ def _cut(kind: Kind, operands: Operands, group: Group, steps: Steps) -> _Cut:
             "UP": axis.up,
             "DOWN": axis.down,
         }
-        constants |= {name: axis.index} | {f"{field}_{name}": value for field, value in fields.items()}
+        constants |= {name: axis.dim} | {f"{field}_{name}": value for field, value in fields.items()}
 
     # See gpu::Boxes.
     boxes = centre.sizes[0] * a.outputs

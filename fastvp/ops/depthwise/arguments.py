@@ -1,6 +1,7 @@
 """The argument checks that the depthwise ops share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def check_int(name: str, value: object, least: int) -> None:
 
 def per_axis(name: str, value: int | Sequence[int], axes: int, least: int) -> tuple[int, ...]:
     """A setting that is one integer, or one for each axis, as the latter."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
+    values: tuple[Any, ...] = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
     if len(values) != axes:
         raise ValueError(f"{name} must be an int or {axes} ints; got {value}")
     for each in values:

@@ -76,7 +76,7 @@ def output_shape(x: Sequence[int], steps: Steps, output_padding: Sequence[int] =
     """The shape of the result, for an input of shape `x`."""
     axes = list(zip(steps.up, steps.down, output_padding, strict=True))[2 - len(x) :]
     sizes = [((n - 1) * up + extra) // down + 1 for n, (up, down, extra) in zip(x[2:], axes, strict=True)]
-    return [*x[:2], *(torch.sym_max(size, 0) for size in sizes)]
+    return [*x[:2], *(size if n > 0 else 0 for n, size in zip(x[2:], sizes, strict=True))]
 
 
 def _flops(x: Sequence[int], filters: Sequence[int], steps: Sequence[int]) -> int:

@@ -124,7 +124,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.trains = any(parameter.requires_grad for parameter in (*weights, *biases))
 
 
-def _backward(ctx: Any, grad: Tensor | None, addend: Tensor | None) -> tuple[Any, list[Any], list[Any]]:
+def _backward(ctx: Any, grad: Tensor | None, addend: Tensor | None) -> tuple[Any, ...]:
     """The gradients of x (plus `addend`), the weights and the biases, with None for those not wanted."""
     depth, unwanted = ctx.depth, ([None] * ctx.depth, [None] * ctx.bias_count)
     if grad is None or not (ctx.for_x or ctx.trains):

@@ -1,4 +1,5 @@
 // What depthwise.cu needs of CUDA, on the host. A block's threads are coroutines that yield at each barrier.
+#include <immintrin.h>
 #include <ucontext.h>
 
 #define __global__
@@ -15,6 +16,11 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
 
 #include "depthwise/depthwise.cu"
+
+float gpu::widen(unsigned word, int half, gpu::f16) { return _cvtsh_ss(word >> 16 * half); }
+unsigned gpu::narrow(float low, float high, gpu::f16) {
+  return _cvtss_sh(low, 0) | unsigned(_cvtss_sh(high, 0)) << 16;
+}
 
 static void (*kernel)(gpu::Call);
 static const gpu::Call* argument;

@@ -32,7 +32,7 @@ def launches(gxx, tmp_path, capfd):
         if launch.kernel not in libraries:
             path = tmp_path / f"{len(libraries)}.so"
             prelude = ["-include", Path(__file__).with_name("cuda_on_host.h"), "-I", toolchain.SOURCES]
-            flags = ["-std=c++17", "-w", "-fPIC", "-shared", "-fsanitize=alignment,bounds,shift"]
+            flags = ["-std=c++17", "-w", "-mf16c", "-fPIC", "-shared", "-fsanitize=alignment,bounds,shift"]
             command = [gxx, *flags, *prelude, "-x", "c++", "-", "-o", path]
             subprocess.run(command, input=launch.kernel.source, text=True, check=True)
             libraries[launch.kernel] = ctypes.CDLL(str(path))
@@ -51,7 +51,7 @@ SMALL = {
     "planar": Problem((3, 5, 1, 9, 11), ((5, (1, 7, 5)),), dilation=2, order=PLANAR, dtype=BF16, margin=1),
     "one": Problem((1, 2, 1, 1, 1), ((2, (1, 3, 3)),), dilation=5, bias=False),
     "long filter": Problem((1, 70, 1, 6, 23), ((70, (1, 5, 21)),), grad_order=PLANAR, margin=2),
-    "strided": Problem((2, 6, 5, 6, 19), ((6, (3, 3, 5)),), margin=2, stride=(2, 3, 2), dtype=BF16),
+    "strided": Problem((2, 6, 5, 6, 19), ((6, (3, 3, 5)),), margin=2, stride=(2, 3, 2), dtype=torch.float16),
     "transposed": Problem(
         (1, 3, 3, 9, 4), ((3, (1, 5, 3)),), order=PLANAR, margin=1, stride=(2, 2, 2), output_padding=(1, 0, 1)
     ),
