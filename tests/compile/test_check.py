@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.torch_version import TorchVersion
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 ROOT = Path(__file__).parents[2]
@@ -47,7 +48,6 @@ def test_planted_faults_are_found_and_their_cures_pass():
     for name, fault in [
         ("packed", "packed 16-bit integers"),
         ("shared tile", "2 buffers, 2 copies ahead"),
-        ("registers", "of a pending wgmma"),
         ("flattened, 8 warps", "flattened loop on 8 warps"),
         ("stray", "masked addresses out of range"),
         ("half rounded", "truncates to TF32"),
@@ -57,6 +57,10 @@ def test_planted_faults_are_found_and_their_cures_pass():
         ("limits", "past CUDA's limits"),
     ]:
         assert fault in found[name], name
+    if (
+        TorchVersion(triton.__version__) < "3.9"
+    ):  # later ones compile it safely; test_hazards.py has an excerpt
+        assert "of a pending wgmma" in found["registers"]
     cures = "none", "registers, one stage", "flattened", "clamped", "stray, one stage", "rounded"
     assert {name: found[name] for name in cures} == dict.fromkeys(cures, "")
 
