@@ -67,7 +67,7 @@ def _parse(function: Any, args: Any, kwargs: dict[str, Any]) -> Convolution | No
         if given["padding"] != "same" or max(stride) > 1:
             return None
         padding = same_padding(weight.shape[2:], dilation)
-    output_padding = each_axis("output_padding", 0) if order is _TRANSPOSED else None
+    output_padding = each_axis("output_padding", 0) if "output_padding" in order else None
     if output_padding is not None and len(output_padding) != axes:
         return None
     outputs = weight.shape[0] if output_padding is None else weight.shape[1] * groups

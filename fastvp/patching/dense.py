@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from fastvp.nn.dense import dense_widths
 from fastvp.ops.conv3x3.dense_block import dense_block, rrdb
+from fastvp.patching.bypass import Bypass
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.probe import Trial
-from fastvp.patching.replacement import Bypass, convolved_layout, fits, is_padded_3x3
+from fastvp.patching.replacement import convolved_layout, fits, is_padded_3x3
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 SCALE_NAMES = ("res_scale", "residual_scale", "residual_scaling", "scale", "beta")

@@ -51,7 +51,8 @@ def _convolve_padded(x: Tensor, call: Convolution) -> Tensor:
 
 def _convolve_unpadded(call: Convolution, half: tuple[int, ...]) -> Tensor | None:
     """The call with no padding: those outputs of the padded one whose filters lie inside the input."""
-    padding, crop = [], []
+    padding: list[int] = []
+    crop: list[Any] = [...]
     for size, reach, stride in zip(call.x.shape[2:], half, call.stride, strict=True):
         if size <= 2 * reach:
             return None
@@ -59,7 +60,7 @@ def _convolve_unpadded(call: Convolution, half: tuple[int, ...]) -> Tensor | Non
         first = (reach + shift) // stride
         padding = [shift, 0, *padding]
         crop.append(slice(first, first + (size - 2 * reach - 1) // stride + 1))
-    return _convolve_padded(F.pad(call.x, padding) if any(padding) else call.x, call)[(..., *crop)]
+    return _convolve_padded(F.pad(call.x, padding) if any(padding) else call.x, call)[tuple(crop)]
 
 
 class Depthwise(ConvolutionReplacement):

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from fastvp.patching.bypass import SizedBypass
 from fastvp.patching.dense import Rrdb
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.pipeline import Parts, Size, predict, resized
 from fastvp.patching.predictor import CHECKED_GRID, shrink_predictor
 from fastvp.patching.probe import Trial
-from fastvp.patching.replacement import SizedBypass
 
 
 def _grids(sizes: Any) -> list[Size]:

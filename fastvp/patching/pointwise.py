@@ -23,7 +23,8 @@ WIDE = 256
 @functools.cache
 def _mkl_is_slow() -> bool:
     """Whether this is an AMD processor with AVX-512, which MKL leaves unused and our product does not."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)  # older versions of PyTorch lack it
+    name = capabilities().get("cpu_name", "")
     return name.startswith("AMD") and cpu.instruction_set() == "avx512"
 
 

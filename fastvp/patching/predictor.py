@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from fastvp.nn.fusion import is_unobserved
 from fastvp.nn.predictor.layers import Layer, layer_2d, layer_in_time
 from fastvp.nn.predictor.module import PredictorLayers, embed_rows, predict_rows
+from fastvp.patching.bypass import SizedBypass
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.probe import Trial
-from fastvp.patching.replacement import SizedBypass, fits, is_padded_3x3
+from fastvp.patching.replacement import fits, is_padded_3x3
 from fastvp.patching.swap import replacement_of
 
 CHECKED_GRID = (4, 8)

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from fastvp.nn.fusion import fusable, own_class
 from fastvp.nn.group_norm import conv_group_norm_silu, fusable_with_group_norm
 from fastvp.ops.core.checks import compute_dtype
+from fastvp.patching.bypass import Bypass, SizedBypass
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.probe import Trial
-from fastvp.patching.replacement import Bypass, SizedBypass, convolved_layout, fits
+from fastvp.patching.replacement import convolved_layout, fits
 
 
-def _parts(layer: Any) -> tuple[Any, Any, int]:
+def _parts(layer: Any) -> tuple[Any, Any, Any]:
     """The convolution, the norm and the pixel shuffle's factor of a `BasicConv2d`."""
     if isinstance(layer.conv, nn.Sequential):
         return layer.conv[0], layer.norm, layer.conv[1].upscale_factor

@@ -67,7 +67,7 @@ class Expected:
     """The snapshot of a value that `==` can't compare. This base matches anything of one type."""
 
     def __init__(self, kind: type) -> None:
-        self.kind = kind
+        self.kind: Any = kind
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, self.kind)

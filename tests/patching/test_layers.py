@@ -219,6 +219,21 @@ def test_a_convolution_that_pads_as_tensorflow_does():
         assert assert_same(model, patched_copy(model), torch.randn(2, 4, 8, 7)) == ["dwconv2d"]
 
 
+@pytest.mark.parametrize("name", ["subclass", "strided, unpadded", "transposed", "3D, transposed", "ConvSC"])
+def test_compiled_layers_give_the_same_on_our_ops(name):
+    model, graphs = SERVED[name](), []
+    x = torch.randn(2, 4, *[3] * name.startswith("3D"), 6, 7)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        patched_copy(model),
+        fullgraph=True,
+        backend=lambda graph, _: graphs.append(graph.code) or graph.forward,
+    )
+    with fastvp.backend("fused"):
+        assert_same(model, compiled, x)
+    assert "fastvp" in graphs[0]
+
+
 def test_our_own_modules_are_left_as_they_are():
     model = nn.Sequential(fastvp.nn.RRDB(4), Block())
     assert [entry.name for entry in patch(model, strict=True).replaced] == ["1"]

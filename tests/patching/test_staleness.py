@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fastvp.ops import record
 from fastvp.patching import patch, unpatch
 from tests.edits import assert_close_results, edits
 from tests.patching import hosts
@@ -200,14 +199,20 @@ def test_a_model_that_branches_on_a_large_input_runs_its_own_forward_there(kind,
 
 
 def test_a_model_whose_settings_change_at_every_step_is_not_checked_at_every_step():
-    model = patched_copy(hosts.Authors().eval())
-    x, served = model.clip(), []
+    class Scheduled(hosts.SimVP):
+        def forward(self, x):
+            return super().forward(x) if self.step < 99 else x
+
+    model, served = Scheduled().eval(), []
+    x, model.step = model.clip(), -1
+    patch(model, strict=True)
     for count in range(5):
-        model.config["step"] = count
-        with record() as calls:
-            model(x)
-        served.append("compose" in dict(calls))
+        model.step = count
+        model(x)
+        served.append(model._fastvp_replacement.holds(model))
     assert served == [True, True, True, False, False]
+    model.step = 99
+    assert model(x) is x
 
 
 def test_the_check_of_a_new_size_is_hidden_from_a_checkpoint():
