@@ -16,8 +16,10 @@ from fastvp.training.evaluation import measure_field, score
 from fastvp.training.processes import Processes
 
 #: All validations together score at most this share of the pixels that are trained on. Runs on crops take
-#: minutes, and their validations are of whole frames, so they get less, in fewer validations.
-SHARE, SHARE_WITH_CROPS, VALIDATIONS_WITH_CROPS = 1 / 2, 1 / 8, 10
+#: minutes, and their validations are of whole frames, so they get less.
+SHARE, SHARE_WITH_CROPS = 1 / 2, 1 / 8
+#: Those runs validate at most so often, and less if each would then choose the best model on fewer clips than this.
+MOST_VALIDATIONS, FEWEST_CLIPS = 10, 16
 
 
 def _largest(clips: Clips) -> int:
@@ -45,19 +47,24 @@ class Validation:
         self.indices = [(2 * i + 1) * len(self.clips) // (2 * count) for i in range(count)]
         self._field = measure_field(self.clips, self.indices, corpus.scale) if corpus.scale else None
 
+    def _allowance(self, recipe: Recipe) -> int:
+        """How many clips all the validations of a run may score together."""
+        share = (SHARE_WITH_CROPS if self._is_cropped else SHARE) * self._pixel_ratio
+        return int(share * recipe.total_steps(len(self._trained)) * recipe.batch_size)
+
     def _interval(self, recipe: Recipe) -> int:
-        total = recipe.total_steps(len(self._trained))
+        total, usual = recipe.total_steps(len(self._trained)), recipe.validation_steps(len(self._trained))
         if self.corpus.split != "val":
             return total
-        least = math.ceil(total / VALIDATIONS_WITH_CROPS) if self._is_cropped else 0
-        return recipe.val_every or max(least, recipe.validation_steps(len(self._trained)))
+        if recipe.val_every or not self._is_cropped:
+            return usual
+        validations = self._allowance(recipe) // min(FEWEST_CLIPS, len(self.clips))
+        return max(usual, math.ceil(total / max(1, min(MOST_VALIDATIONS, validations))))
 
     def affordable(self, recipe: Recipe) -> int:
         """How many clips each validation of a run with this recipe may score."""
-        total = recipe.total_steps(len(self._trained))
-        share = (SHARE_WITH_CROPS if self._is_cropped else SHARE) * self._pixel_ratio
-        allowed = int(share * total * recipe.batch_size) // math.ceil(total / self._interval(recipe))
-        return min(len(self.clips), max(1, allowed))
+        validations = math.ceil(recipe.total_steps(len(self._trained)) / self._interval(recipe))
+        return min(len(self.clips), max(1, self._allowance(recipe) // validations))
 
     def run(
         self, processes: Processes, model: nn.Module, dtype: torch.dtype

@@ -2,6 +2,7 @@ import errno
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,11 @@ from fastvp.models.checkpoint.files import load
 from fastvp.ops.core import dispatch
 from fastvp.runs.folder import RunFolder
 from fastvp.runs.recipes import Recipe
+from fastvp.runs.settings import Settings
 from fastvp.training import loop
 from fastvp.training.batches import Batches
+from fastvp.training.corpus import from_path
+from fastvp.training.validation import Validation
 from tests.training.support import (
     STATEFUL,
     assert_same_run,
@@ -54,6 +58,17 @@ def test_it_learns_reports_and_logs(footage, tmp_path, capfd, recwarn):
 def test_a_short_run_validates_on_few_clips(footage, tmp_path, capsys):
     train(footage, tmp_path, steps=3)
     assert re.search(OUTCOME, capsys.readouterr().out)[1] == "3"
+
+
+@pytest.mark.parametrize(
+    ("steps", "interval", "clips"), [(2000, 2000, 7), (9000, 4500, 17), (90000, 9000, 26)]
+)
+def test_a_run_on_crops_validates_seldom_and_on_enough_clips(footage, steps, interval, clips):
+    settings = Settings.of("mmvp-local").override({"steps": steps, "crop": 4, "batch_size": 2})
+    corpus = from_path(footage, settings)
+    corpus = replace(corpus, held_out=open_dataset(footage, in_frames=4, out_frames=1, channels=3).test)
+    validation = Validation(corpus, corpus.training_clips(settings), settings, None)
+    assert (validation.interval, len(validation.indices)) == (interval, clips)
 
 
 def test_best_is_the_best_and_not_the_last(footage, tmp_path, monkeypatch, capsys):
@@ -249,7 +264,7 @@ def test_a_full_disk_names_the_file(footage, tmp_path, monkeypatch, name):
         if Path(path).name.startswith(name):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    def replace(old, new):
+    def rename(old, new):
         check(new)
         real_replace(old, new)
 
@@ -258,7 +273,7 @@ def test_a_full_disk_names_the_file(footage, tmp_path, monkeypatch, name):
             check(path)
         return real_open(path, mode, *rest, **options)
 
-    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(os, "replace", rename)
     monkeypatch.setattr(Path, "open", open_file)
     with pytest.raises(OSError, match=f"No space left.*{name}"):
         train(footage, tmp_path, preset="siam-human", steps=1)
