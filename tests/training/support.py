@@ -12,6 +12,7 @@ from fastvp.cli import app
 #: The options that keep state of their own, or draw at random.
 STATEFUL = ["--fast", "--crop=32x32", "--set=moving_crops=true", "--loss=log-mse+ssim", "--rollout=2"]
 NARROW = {
+    "mmvp-local": {},
     "mmvp": {"width": 4, "motion_width": 2, "encoder_blocks": 0, "decoder_blocks": 0, "enhancer_blocks": 0},
     "siam": {"width": 2, "translator_width": 2, "expansion": 4, "blocks": 1},
 }
@@ -23,7 +24,7 @@ def fastvp(*arguments):
 
 def training(data, out, *extra, preset="mmvp-ucf", steps=6, device="cpu"):
     """The arguments of a short run. Options in `extra` replace the usual ones."""
-    narrow = [f"--set=model.{name}={value}" for name, value in NARROW[preset[:4]].items()]
+    narrow = [f"--set=model.{name}={value}" for name, value in NARROW.get(preset, NARROW[preset[:4]]).items()]
     usual = {"--steps": steps, "--size": "32x32", "--batch-size": 2, "--device": device}
     common = [word for pair in usual.items() if pair[0] not in extra for word in pair]
     return [str(x) for x in ("train", preset, "--data", data, "--out", out, *common, *narrow, *extra)]
