@@ -8,9 +8,14 @@ from torch import Tensor, nn
 from fastvp.bench.case import Workload
 from fastvp.patching import patch
 
+#: `patch` passes over fastvp's own modules, so these classes say that they come from a user's.
+_USER_MODULE = "user_model"
+
 
 class ResidualDenseBlock(nn.Module):
     """ESRGAN's block of five convolutions."""
+
+    __module__ = _USER_MODULE
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -29,6 +34,8 @@ class ResidualDenseBlock(nn.Module):
 
 class LargeKernelAttention(nn.Module):
     """A gate made by a depthwise 5x5, a dilated depthwise 7x7 and a 1x1."""
+
+    __module__ = _USER_MODULE
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -128,11 +128,15 @@ def test_a_training_step_records_what_it_keeps(device):
     assert row["shapes"] == [[1, 4, 3, 64, 32]]
 
 
-def test_only_fastvp_is_patched():
-    (case,) = select(CPU, ["sweep/patch/esrgan-1"])
-    row = run(case.builder, settings=dict(shape=(1, 4, 5, 6)), layout="strided", dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    "name, op", [("esrgan", "dense_block"), ("attention", "dwconv2d"), ("separable", "dwconv2d")]
+)
+def test_only_fastvp_is_patched(name, op):
+    (case,) = select(CPU, [f"sweep/patch/{name}-1"])
+    settings = {**case.settings, "shape": (1, 4, 5, 6)}
+    row = run(case.builder, settings=settings, layout="strided", dtype=torch.bfloat16)
     assert set(statuses(row).values()) == {"ok"}, results.faults(row)
-    assert "dense_block" in row["contenders"]["fastvp"]["ran"]
+    assert op in row["contenders"]["fastvp"]["ran"]
     assert row["contenders"]["reference"]["dtype"] == "float32"
     assert results.fastest(row, "tuned")["dtype"] == "bfloat16"
 
