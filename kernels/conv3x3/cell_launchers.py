@@ -45,7 +45,7 @@ def steps(x: Tensor | None) -> tuple[int, int]:
     """The steps between planes and between pixels, in units of a plane's channels. Images are one plane."""
     if x is None or x.dim() == 4 or x.shape[1] == 1:
         return 0, 1
-    interleaved = x.stride(1) == x.shape[2]
+    interleaved = x.stride(1) == x.shape[2]  # channels-last images that are only viewed as planes
     return x.stride(1) // x.shape[2], x.shape[1] if interleaved else 1
 
 

@@ -240,9 +240,7 @@ def pairs_backward_kernel(
     counted = used & (kx == 1) & (c == 0) & (time == TAPS - 1 - TIME_PADDING)
     tl.store(parts + WEIGHTS + out_channel, grad_bias, counted)
     shifts, scales = tl.sum(grad_shift, 0, keep_dims=True), tl.sum(grad_scale, 0, keep_dims=True)
-    means = shifts
-    if norm is not None:
-        means *= -scale
+    means = shifts if scale is None else -shifts * scale
     parts += WEIGHTS + C_OUT + c
     tl.store(parts, means, c < C_IN)
     tl.store(parts + C_IN, scales, c < C_IN)

@@ -2,8 +2,8 @@
 """Small kernels over parameters and statistics. Each stands for a dozen of PyTorch's launches.
 
 They work out the methods of `ConvPath` with the same names. A program takes a block of parameters, or one channel's
-statistics, and loops over the parts that other kernels left, in a fixed order.
-Sizes are read at run time, so each compiles once.
+statistics, and loops over the parts that other kernels left, in a fixed order. Sizes are read at run time, so
+each compiles once.
 """
 
 import triton
