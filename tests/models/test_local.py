@@ -1,9 +1,11 @@
+import copy
 import math
 
 import pytest
 import torch
 
 import fastvp
+from fastvp.models.export import onnx
 from fastvp.models.local.tracker import Tracker
 from fastvp.training.step import TrainStep
 
@@ -144,3 +146,14 @@ def test_torch_export_gives_the_same_frames():
     program = torch.export.export(model, (example,))
     assert "fastvp" not in program.graph_module.code
     torch.testing.assert_close(program.module()(frames), model(frames), rtol=0, atol=1e-4)
+
+
+def test_rounding_alone_does_not_fail_the_check_of_an_onnx_graph(model):
+    class Float64Session:
+        def run(self, _, inputs):
+            return [
+                copy.deepcopy(model).double()(torch.from_numpy(inputs["frames"]).double()).float().numpy()
+            ]
+
+    with torch.no_grad():
+        assert onnx._worst_error(Float64Session(), onnx._WithHorizon(model, None)) < onnx.TOLERANCE / 10

@@ -47,8 +47,14 @@ def _quiet() -> Iterator[None]:
 
 
 def _clips(model: VideoPredictor, batch: int, height: int, width: int) -> Tensor:
-    shape = batch, model.config.in_frames, model.config.channels, height, width
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    """A random texture that drifts a pixel a frame.
+
+    Between unrelated frames every match is a near tie, so a model that tracks would magnify rounding errors.
+    """
+    count, generator = model.config.in_frames, torch.Generator().manual_seed(0)
+    shape = batch, model.config.channels, height + count + 2, width + count + 2
+    texture = nn.functional.avg_pool2d(torch.rand(shape, generator=generator, device="cpu"), 3, 1)
+    return torch.stack([texture[..., t : t + height, t : t + width] for t in range(count)], 1)
 
 
 def _graph(module: _WithHorizon) -> Any:
