@@ -47,7 +47,7 @@ class Tracker(nn.Module):
         pairs = {}
         for level in range(1, self.levels + 1):
             grey = halve(self.smooth.inside(grey))
-            pairs[level] = [frames.flatten(0, 1)[:, None] for frames in (grey[:, 1:], grey[:, :-1])]
+            pairs[level] = grey[:, 1:].flatten(0, 1)[:, None], grey[:, :-1].flatten(0, 1)[:, None]
         flow = self._search(*pairs[self.levels], radius=3)
         for level in range(self.levels - 1, 0, -1):
             now, before = pairs[level]
