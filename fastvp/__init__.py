@@ -18,7 +18,7 @@ from fastvp.patching import PatchReport, patch, unpatch
 if TYPE_CHECKING:
     from fastvp.training.fit import fit as fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `fit` is left out, so that `from fastvp import *` works without the `train` extra.
 __all__ = [
