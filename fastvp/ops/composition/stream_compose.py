@@ -114,9 +114,21 @@ def stream_compose(
 ) -> Pair:
     """Compose the (fine, coarse) `sources` along the motion of `features`, never holding a whole matrix.
 
-    Both are pairs of (B, T, C, h, w). `predict` maps rows of the fine past logits (B, T-1, R, N) to the same
-    rows of the future ones (B, T', R, N), and must treat each row on its own. It gets at most `rows` at a
-    time. The coarse future logits are the fine ones resized. There are no gradients.
+    There are no gradients. The coarse future logits are the fine ones resized.
+
+    Args:
+        sources: The fine and the coarse grid's, each (B, T, C, h, w).
+        features: On the same two grids, with any number of channels.
+        predict: Maps rows of the fine past logits (B, T - 1, R, N) to the same rows of the future ones
+            (B, T', R, N). It must treat each row on its own.
+        rows: The most that `predict` gets at a time. By default, about two million logits a frame.
+
+    Returns:
+        The fine and the coarse future frames, each (B, T', C, h, w).
+
+    Example:
+        >>> grids = torch.randn(1, 4, 8, 6, 6), torch.randn(1, 4, 8, 3, 3)
+        >>> fine, coarse = fastvp.ops.stream_compose(grids, grids, lambda past: past[:, -1:], rows=12)
     """
     _check(sources, features, rows)
     dtype = compute_dtype(sources[0])
