@@ -126,6 +126,11 @@ def pretend_gpu(recorder, tf32=False):
         stack.enter_context(
             patch.object(FakeTensor, "data_ptr", lambda x: x.storage_offset() * x.element_size())
         )
+        stack.enter_context(  # real tensors get these constants from a cache, which takes no fake ones
+            patch(
+                "fastvp.ops.motion.resize_matrices._build", lambda old, new, _, like: like.new_empty(new, old)
+            )
+        )
         for flags in (torch.backends.cudnn, torch.backends.cuda.matmul):
             stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
             flags.allow_tf32 = tf32
