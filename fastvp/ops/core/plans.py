@@ -62,6 +62,11 @@ def aligned_like(x: Tensor, elements: int) -> Tensor:
     return x.new_empty(lead + elements)[lead:]
 
 
+def _start(x: Tensor) -> int:
+    """The bytes from the start of a tensor's storage to its first element."""
+    return int(x.storage_offset()) * x.element_size()
+
+
 @dataclass(frozen=True, slots=True)
 class _View:
     """A tensor of a recording, as a view of the tensor in a slot. Triton can specialise on it."""
@@ -81,7 +86,7 @@ class _View:
         base = slots[self.slot]
         if self.whole:
             return base
-        start = (base.storage_offset() * base.element_size() + self.offset) // self.dtype.itemsize
+        start = (_start(base) + self.offset) // self.dtype.itemsize
         if base.dtype == self.dtype:
             return base.as_strided(self.shape, self.strides, start)
         return base.new_empty(0, dtype=self.dtype).set_(
@@ -119,7 +124,7 @@ class Plan:
 
     def __call__(self, args: Sequence[Any], poison: bool = False) -> Any:
         """The body's results. With `poison`, memory starts as NaN, which shows up what no kernel wrote."""
-        slots = tensors_in(args) + self.slots
+        slots: list[Any] = [*tensors_in(args), *self.slots]
         for step, freed in self.steps:
             step(slots)
             if poison and step in self.allocated and slots[self.allocated[step]].is_floating_point():
@@ -142,7 +147,7 @@ class _Recorder(TorchDispatchMode):
     def _place(self, x: Tensor, constant: bool = False) -> int:
         slot = len(self.slots)
         self.slots.append(x if constant else None)
-        self.places[x.untyped_storage()] = slot, x.storage_offset() * x.element_size(), signature(x)
+        self.places[x.untyped_storage()] = slot, _start(x), signature(x)
         self.last_use[slot] = len(self.plan.steps)
         return slot
 
@@ -157,7 +162,7 @@ class _Recorder(TorchDispatchMode):
             self._place(x, constant=True)
         slot, start, layout = self.places[x.untyped_storage()]
         self.last_use[slot] = len(self.plan.steps)
-        offset = x.storage_offset() * x.element_size() - start
+        offset = _start(x) - start
         whole = offset == 0 and signature(x) == layout
         return _View(slot, offset, x.dtype, tuple(x.shape), x.stride(), x.data_ptr() % 16, whole)
 
