@@ -124,7 +124,8 @@ template <bool BACKWARD> int warp(const Call& c) {
     with_dtype(c.dtype, [&](auto element) {
       using T = decltype(element);
       const auto row = c.taps == 2 ? warp_row<T, 2, BACKWARD> : warp_row<T, 4, BACKWARD>;
-      parallel_for(c.batch * c.height, c.threads, [&](int64_t task) { row(c, task / c.height, task % c.height); });
+      parallel_for(c.batch * c.height, c.threads,
+                   [&](int64_t task) { row(c, task / c.height, task % c.height); });
     });
   });
 }

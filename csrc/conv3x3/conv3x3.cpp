@@ -9,7 +9,14 @@
 namespace conv {
 
 enum Ending { ACTIVATION, RESIDUAL, MOMENTS, GATE };  // the kinds of epilogue
-struct Epilogue { int64_t ending; const float* bias; View residual, shortcut; Operand gate; double* sums; float alpha, slope, beta; };
+struct Epilogue {
+  int64_t ending;
+  const float* bias;
+  View residual, shortcut;
+  Operand gate;
+  double* sums;
+  float alpha, slope, beta;
+};
 
 // The registers hold BLOCK output channels by three vectors, or by three taps.
 constexpr int BLOCK = REGISTERS / 4, GROUP = 3;
@@ -96,7 +103,8 @@ void finish(const Geometry& g, const Tile& tile, const float* products, int64_t 
     const int high = std::min(ROWS, height - run.y), rows = SAMPLING == FULL ? high : (high + 1) / 2;
     T* at[4];
     for (int v = 0; v < 4; ++v)
-      at[v] = views[v].data ? plane<T>(views[v], run.image, c) + (run.y >> (SAMPLING != FULL)) * views[v].row : nullptr;
+      at[v] = views[v].data ? plane<T>(views[v], run.image, c) + (run.y >> (SAMPLING != FULL)) * views[v].row
+                            : nullptr;
     for (int s = 0; s < run.segments; ++s) {
       int x = run.x + s * LANES, n = std::min(LANES, width - x);
       vec y[ROWS];
@@ -112,7 +120,9 @@ void finish(const Geometry& g, const Tile& tile, const float* products, int64_t 
       for (int i = 0; i < ROWS; ++i) {
         if (i >= rows) break;
         auto read = [&](int v) { return load(at[v] + i * views[v].row + x, n); };
-        auto fetch = [&](int v) { __builtin_prefetch(at[v] + AHEAD * views[v].channel + i * views[v].row + x); };
+        auto fetch = [&](int v) {
+          __builtin_prefetch(at[v] + AHEAD * views[v].channel + i * views[v].row + x);
+        };
         fetch(0);
         if (ENDING == GATE) fetch(3);
         vec v = y[i];
@@ -157,7 +167,8 @@ template <class T> auto input_stager(const Operand& x, const Geometry& g) {
 }
 
 template <class T>
-void forward(const Geometry& g, const Operand& x, const float* weight, const Operand& out, const Epilogue& e) {
+void forward(const Geometry& g, const Operand& x, const float* weight, const Operand& out,
+             const Epilogue& e) {
   const int64_t depth = g.taps * x.channels, blocks = ceil_div(out.channels, BLOCK);
   std::vector<float> filters(blocks * POINTS * depth * 3 * BLOCK);  // [block][point][depth][column][channel]
   for (int64_t o = 0; o < out.channels; ++o)
@@ -166,12 +177,14 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
         const float* w = weight + ((o * x.channels + c) * g.taps + tap) * 9;
         for (int p = 0; p < POINTS; ++p)
           for (int column = 0; column < 3; ++column)
-            filters[(((o / BLOCK * POINTS + p) * depth + tap * x.channels + c) * 3 + column) * BLOCK + o % BLOCK] =
+            filters[(((o / BLOCK * POINTS + p) * depth + tap * x.channels + c) * 3 + column) * BLOCK +
+                    o % BLOCK] =
                 FILTER[p][0] * w[column] + FILTER[p][1] * w[3 + column] + FILTER[p][2] * w[6 + column];
       }
 
   const Tiling tiling(g, tile_vectors(depth, FORWARD_VECTORS));
-  const int64_t line = tiling.line, step = point_step(depth, line), product_step = point_step(BATCH * BLOCK, PRODUCT_LINE);
+  const int64_t line = tiling.line, step = point_step(depth, line),
+                product_step = point_step(BATCH * BLOCK, PRODUCT_LINE);
   const int64_t own = POINTS * (step + product_step);
   const int parts = std::min(g.threads, tiling.tiles);
   const auto stage = input_stager<T>(x, g);
@@ -190,8 +203,9 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
         for (int p = 0; p < POINTS; ++p)
           for (int s = 0; s < tile.vectors; s += GROUP)
             for (int64_t block = start; block < stop; ++block)
-              multiply(staged + p * step, line, tile.slots + s, &filters[(block * POINTS + p) * depth * 3 * BLOCK],
-                       depth, products + p * product_step + (block - start) * BLOCK * PRODUCT_LINE + s * LANES);
+              multiply(staged + p * step, line, tile.slots + s,
+                       &filters[(block * POINTS + p) * depth * 3 * BLOCK], depth,
+                       products + p * product_step + (block - start) * BLOCK * PRODUCT_LINE + s * LANES);
         for (int64_t c = start * BLOCK; c < std::min(stop * BLOCK, out.channels); ++c)
           finish(g, tile, products + (c - start * BLOCK) * PRODUCT_LINE, product_step, out, e, c, sums);
       }
@@ -231,12 +245,15 @@ template <class T>
 void weight_grad(const Geometry& g, const Operand& x, const Operand& grad, float* weight, float* bias) {
   const int64_t depth = g.taps * x.channels, blocks = ceil_div(grad.channels, BLOCK);
   const Tiling tiling(g, tile_vectors(depth, MOST_VECTORS));
-  const int64_t line = tiling.line, step = point_step(depth, line), gradient_step = point_step(BLOCK, GRADIENT_LINE);
-  const int64_t count = blocks * POINTS * depth * SUM_VECTORS, own = POINTS * (step + gradient_step) + count * LANES;
+  const int64_t line = tiling.line, step = point_step(depth, line),
+                gradient_step = point_step(BLOCK, GRADIENT_LINE);
+  const int64_t count = blocks * POINTS * depth * SUM_VECTORS,
+                own = POINTS * (step + gradient_step) + count * LANES;
   const int parts = std::min(g.threads, tiling.tiles);
   const auto stage = input_stager<T>(x, g);
   decltype(&stage_gradient<Reader<T, FULL, IDENTITY>, BLOCK>) stage_block;
-  with_reader<T>(grad, g.target, [&](auto tag) { stage_block = stage_gradient<typename decltype(tag)::type, BLOCK>; });
+  with_reader<T>(grad, g.target,
+                 [&](auto tag) { stage_block = stage_gradient<typename decltype(tag)::type, BLOCK>; });
   Scratch scratch(parts * own);
   // Per part: [block][point][depth][column][channel], then the bias. Float sums move here every FLUSH tiles.
   constexpr int FLUSH = 64;
@@ -251,7 +268,8 @@ void weight_grad(const Geometry& g, const Operand& x, const Operand& grad, float
       const Tile tile(tiling, index);
       stage(x, g, tile, staged, line, step);
       for (int64_t block = 0; block < blocks; ++block) {
-        stage_block(grad, g, tile, block * BLOCK, gradient, GRADIENT_LINE, gradient_step, total + count * LANES);
+        stage_block(grad, g, tile, block * BLOCK, gradient, GRADIENT_LINE, gradient_step,
+                    total + count * LANES);
         for (int p = 0; p < POINTS; ++p)
           correlate_lines(staged + p * step, line, depth, tile, gradient + p * gradient_step,
                           sums + (block * POINTS + p) * depth * SUM_VECTORS);
@@ -269,10 +287,12 @@ void weight_grad(const Geometry& g, const Operand& x, const Operand& grad, float
     bias[o] = totals[count * LANES + o];
     for (int64_t c = 0; c < x.channels; ++c)
       for (int64_t tap = 0; tap < g.taps; ++tap) {
-        const double* at = &totals[o / BLOCK * POINTS * per_point + (tap * x.channels + c) * SUM_VECTORS * LANES];
+        const double* at =
+            &totals[o / BLOCK * POINTS * per_point + (tap * x.channels + c) * SUM_VECTORS * LANES];
         for (int i = 0; i < 9; ++i) {
           double value = 0;
-          for (int p = 0; p < POINTS; ++p) value += FILTER[p][i / 3] * at[p * per_point + i % 3 * BLOCK + o % BLOCK];
+          for (int p = 0; p < POINTS; ++p)
+            value += FILTER[p][i / 3] * at[p * per_point + i % 3 * BLOCK + o % BLOCK];
           *weight++ = value;
         }
       }

@@ -12,9 +12,19 @@ namespace conv {
 using namespace simd;
 
 // These mirror the ctypes structures of bindings.py; fastvp/interfaces/conv3x3.py gives their meaning.
-struct View { void* data; int64_t image, channel, row; };
-struct Operand { View view, layer_output; const float* norm; int64_t channels; float slope; };
-struct Geometry { int64_t height, width, source, target, taps, time_padding, frames, rows, images, dtype, threads; };
+struct View {
+  void* data;
+  int64_t image, channel, row;
+};
+struct Operand {
+  View view, layer_output;
+  const float* norm;
+  int64_t channels;
+  float slope;
+};
+struct Geometry {
+  int64_t height, width, source, target, taps, time_padding, frames, rows, images, dtype, threads;
+};
 enum Sampling { FULL, NEAREST, STRIDED };
 
 // The interpolation points are 0, +-A, +-B and infinity. These round less than the usual 1 and 2.
@@ -22,16 +32,14 @@ constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
 constexpr int POINTS = 6, ROWS = 4;
 constexpr double NORM_A = 2.0 * A2 * (A2 - B2), NORM_B = 2.0 * B2 * (B2 - A2);
 constexpr double FILTER[POINTS][3] = {
-    {1 / (double(A2) * B2), 0, 0},
-    {1 / NORM_A, A / NORM_A, A2 / NORM_A},
-    {1 / NORM_A, -A / NORM_A, A2 / NORM_A},
-    {1 / NORM_B, B / NORM_B, B2 / NORM_B},
-    {1 / NORM_B, -B / NORM_B, B2 / NORM_B},
-    {0, 0, 1},
+    {1 / (double(A2) * B2), 0, 0},          {1 / NORM_A, A / NORM_A, A2 / NORM_A},
+    {1 / NORM_A, -A / NORM_A, A2 / NORM_A}, {1 / NORM_B, B / NORM_B, B2 / NORM_B},
+    {1 / NORM_B, -B / NORM_B, B2 / NORM_B}, {0, 0, 1},
 };
 
 FASTVP_INLINE void transform_input(const vec* d, float* out, int64_t step) {
-  vec even_a = d[4] - B2 * d[2], odd_a = d[3] - B2 * d[1], even_b = d[4] - A2 * d[2], odd_b = d[3] - A2 * d[1];
+  vec even_a = d[4] - B2 * d[2], odd_a = d[3] - B2 * d[1], even_b = d[4] - A2 * d[2],
+      odd_b = d[3] - A2 * d[1];
   store(out, A2 * B2 * d[0] - (A2 + B2) * d[2] + d[4]);
   store(out + step, even_a + A * odd_a);
   store(out + 2 * step, even_a - A * odd_a);
@@ -52,7 +60,8 @@ FASTVP_INLINE void transform_output(const float* products, int64_t step, vec* y)
 
 // The adjoint of transform_output.
 FASTVP_INLINE void transform_gradient(const vec* g, float* out, int64_t step) {
-  vec even_a = g[0] + A2 * g[2], odd_a = g[1] + A2 * g[3], even_b = g[0] + B2 * g[2], odd_b = g[1] + B2 * g[3];
+  vec even_a = g[0] + A2 * g[2], odd_a = g[1] + A2 * g[3], even_b = g[0] + B2 * g[2],
+      odd_b = g[1] + B2 * g[3];
   store(out, g[0]);
   store(out + step, even_a + A * odd_a);
   store(out + 2 * step, even_a - A * odd_a);
@@ -96,12 +105,15 @@ constexpr int MOST_VECTORS = 768 / LANES, MOST_RUNS = 192;
 
 struct Tiling {
   int64_t across, high, total, tiles;
-  int width, segments, line;  // `line` is in floats, and an odd number of vectors, to spread over the cache's sets
+  int width, segments,
+      line;  // `line` is in floats, and an odd number of vectors, to spread over the cache's sets
   bool packed;
 
   // Tiles whose products fill up to `vectors` vectors.
   Tiling(const Geometry& g, int vectors)
-      : across(ceil_div(g.width, LANES)), high(ceil_div(g.height, ROWS)), total(g.images * high * across),
+      : across(ceil_div(g.width, LANES)),
+        high(ceil_div(g.height, ROWS)),
+        total(g.images * high * across),
         width(g.width) {
     int rows = std::min(vectors * LANES / (width + 1), MOST_RUNS);
     packed = rows * across > vectors;
@@ -134,7 +146,8 @@ struct Tile {
       at += count;
       if (++y == t.high) y = 0, ++image;
     }
-    slots[vectors] = slots[vectors + 1] = LANES;  // a partial group of vectors reads real data, and is dropped
+    slots[vectors] = slots[vectors + 1] =
+        LANES;  // a partial group of vectors reads real data, and is dropped
   }
 };
 
@@ -155,10 +168,17 @@ template <class T, int SAMPLING, int FUNCTION> struct Reader {
   float mean = 0, scale = 1, shift = 0, slope;
 
   FASTVP_INLINE Reader(const Operand& o, const Geometry& g, int64_t image, int64_t c)
-      : data(plane<T>(o.view, image, c)), layer_output(FUNCTION == CORRECT ? plane<T>(o.layer_output, image, c) : nullptr),
-        row(o.view.row), output_row(o.layer_output.row), ahead(AHEAD * o.view.channel),
-        output_ahead(AHEAD * o.layer_output.channel), height(g.height), width(g.width), slope(o.slope) {
-    if (FUNCTION != IDENTITY && o.norm) mean = o.norm[c], scale = o.norm[o.channels + c], shift = o.norm[2 * o.channels + c];
+      : data(plane<T>(o.view, image, c)),
+        layer_output(FUNCTION == CORRECT ? plane<T>(o.layer_output, image, c) : nullptr),
+        row(o.view.row),
+        output_row(o.layer_output.row),
+        ahead(AHEAD * o.view.channel),
+        output_ahead(AHEAD * o.layer_output.channel),
+        height(g.height),
+        width(g.width),
+        slope(o.slope) {
+    if (FUNCTION != IDENTITY && o.norm)
+      mean = o.norm[c], scale = o.norm[o.channels + c], shift = o.norm[2 * o.channels + c];
   }
 
   // `count` pixels from (y, x), then zeros.
@@ -190,7 +210,9 @@ template <class T, int SAMPLING, int FUNCTION> struct Reader {
   }
 };
 
-template <class R> struct Tag { using type = R; };
+template <class R> struct Tag {
+  using type = R;
+};
 
 // Calls `body` with the tag of the Reader that suits an operand.
 template <class T, class Body> void with_reader(const Operand& o, int64_t sampling, Body body) {
@@ -207,13 +229,15 @@ template <class T, class Body> void with_reader(const Operand& o, int64_t sampli
 
 // Fills staged[point][tap * channels + channel][line], with `step` floats between points.
 template <class R>
-void stage_input(const Operand& x, const Geometry& g, const Tile& tile, float* staged, int64_t line, int64_t step) {
+void stage_input(const Operand& x, const Geometry& g, const Tile& tile, float* staged, int64_t line,
+                 int64_t step) {
   int64_t target_frames = g.frames + 2 * g.time_padding - g.taps + 1, images[MOST_RUNS];
   for (int64_t tap = 0; tap < g.taps; ++tap) {
     for (int r = 0; r < tile.run_count; ++r) {
       int64_t image = tile.runs[r].image;
       if (g.taps > 1) {
-        int64_t clip = image / g.rows / target_frames, frame = image / g.rows % target_frames + tap - g.time_padding;
+        int64_t clip = image / g.rows / target_frames,
+                frame = image / g.rows % target_frames + tap - g.time_padding;
         image = frame < 0 || frame >= g.frames ? -1 : (clip * g.frames + frame) * g.rows + image % g.rows;
       }
       images[r] = image;

@@ -86,7 +86,8 @@ struct PlanarUnits {
   float* at(int64_t y, int64_t x) { return values.data() + (y - top) * row_pitch + (x - left); }
 
   template <class T> void fill(const Call& c, const Block& block, int64_t frame) {
-    const Range rows = block.rows.widened(c.radius, c.height), columns = block.columns.widened(c.radius, c.width);
+    const Range rows = block.rows.widened(c.radius, c.height),
+                columns = block.columns.widened(c.radius, c.width);
     const int64_t step = c.features.stride[4];
     for (int64_t y = rows.begin; y < rows.end; ++y) {
       float* row = at(y, columns.begin);
@@ -95,10 +96,12 @@ struct PlanarUnits {
                 columns.size());
       for (int64_t x = 0; x < columns.size(); x += LANES) {
         vec length{};
-        for (int64_t k = 0; k < c.channels; ++k) length += load(row + k * pitch + x) * load(row + k * pitch + x);
+        for (int64_t k = 0; k < c.channels; ++k)
+          length += load(row + k * pitch + x) * load(row + k * pitch + x);
         for (int i = 0; i < LANES; ++i) length[i] = std::sqrt(length[i]);
         const vec inverse = 1.0f / (length + float(c.eps));
-        for (int64_t k = 0; k < c.channels; ++k) store(row + k * pitch + x, load(row + k * pitch + x) * inverse);
+        for (int64_t k = 0; k < c.channels; ++k)
+          store(row + k * pitch + x, load(row + k * pitch + x) * inverse);
       }
     }
   }
@@ -107,8 +110,8 @@ struct PlanarUnits {
 // ROWS rows of the windows of the patches in one row of a block, from window row `first` on.
 // `out` is (patch, window row, padded window column).
 template <int ROWS>
-void window_rows(const Call& c, PlanarUnits& earlier, PlanarUnits& later, int64_t y, Range columns, int64_t first,
-                 float* out) {
+void window_rows(const Call& c, PlanarUnits& earlier, PlanarUnits& later, int64_t y, Range columns,
+                 int64_t first, float* out) {
   const int64_t side = c.side(), padded = whole_vectors(side), channels = c.channels;
   const int64_t pitch = later.pitch, row_pitch = later.row_pitch;
   const float *patches = earlier.at(y, columns.begin), *windows = later.at(y - c.radius + first, later.left);
@@ -172,7 +175,8 @@ struct PackedUnits {
   float* at(int64_t y, int64_t x) { return values.data() + index(y, x) * pitch; }
 
   template <class T> void fill(const Call& c, const Block& block, int64_t frame) {
-    const Range rows = block.rows.widened(c.radius, c.height), across = block.columns.widened(c.radius, c.width);
+    const Range rows = block.rows.widened(c.radius, c.height),
+                across = block.columns.widened(c.radius, c.width);
     for (int64_t y = rows.begin; y < rows.end; ++y) {
       const T* row = c.features.at<T>(block.clip, frame, 0, y);
       for (int64_t x = across.begin; x < across.end; ++x)
@@ -181,7 +185,8 @@ struct PackedUnits {
         float* unit = at(y, x);
         vec squares{};
         for (int64_t k = 0; k < pitch; k += LANES) squares += load(unit + k) * load(unit + k);
-        const float length = lengths[index(y, x)] = std::sqrt(sum(squares)), inverse = 1 / (length + float(c.eps));
+        const float length = lengths[index(y, x)] = std::sqrt(sum(squares)),
+                    inverse = 1 / (length + float(c.eps));
         for (int64_t k = 0; k < pitch; k += LANES) store(unit + k, load(unit + k) * inverse);
       }
     }
@@ -201,9 +206,9 @@ FASTVP_INLINE void add_neighbours(const Call& c, const T* g, PackedUnits& units,
   vec sums[PATCHES][VECTORS] = {};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t offset = (row - y + r) * side + columns.begin - x + r;
-    const T* weight = FROM_NEXT
-                          ? g + (y * c.width + x) * by_patch + offset * by_offset
-                          : g + (row * c.width + columns.begin) * by_patch + (side * side - 1 - offset) * by_offset;
+    const T* weight =
+        FROM_NEXT ? g + (y * c.width + x) * by_patch + offset * by_offset
+                  : g + (row * c.width + columns.begin) * by_patch + (side * side - 1 - offset) * by_offset;
     const float* unit = units.at(row, columns.begin) + channel;
     for (int64_t n = columns.size(); n; --n, weight += step, unit += pitch)
       for (int i = 0; i < PATCHES; ++i) {
@@ -226,7 +231,8 @@ void add_row(const Call& c, const T* g, PackedUnits& units, int64_t y, Range col
     float* to = out + (x - columns.begin) * units.pitch;
     for (int64_t channel = 0; channel < units.pitch; channel += 2 * LANES)
       with_count<2>((units.pitch - channel) / LANES, [&](auto vectors) {
-        if (grouped) add_neighbours<FROM_NEXT, GROUP, decltype(vectors)::value>(c, g, units, y, x, channel, to);
+        if (grouped)
+          add_neighbours<FROM_NEXT, GROUP, decltype(vectors)::value>(c, g, units, y, x, channel, to);
         else add_neighbours<FROM_NEXT, 1, decltype(vectors)::value>(c, g, units, y, x, channel, to);
       });
     x += grouped ? GROUP : 1;
@@ -238,7 +244,8 @@ FASTVP_INLINE void through_norm(float* gradient, const float* unit, int64_t size
   vec products{};
   for (int64_t k = 0; k < size; k += LANES) products += load(gradient + k) * load(unit + k);
   const float along = sum(products) / (length > 0 ? length : 1), inverse = 1 / (length + eps);
-  for (int64_t k = 0; k < size; k += LANES) store(gradient + k, load(gradient + k) * inverse - load(unit + k) * along);
+  for (int64_t k = 0; k < size; k += LANES)
+    store(gradient + k, load(gradient + k) * inverse - load(unit + k) * along);
 }
 
 template <class T> void backward(const Call& c, const Block& block) {
@@ -257,11 +264,12 @@ template <class T> void backward(const Call& c, const Block& block) {
       if (has_next) add_row<true>(c, c.matrices.at<T>(block.clip, frame), next, y, columns, row.data());
       if (frame) add_row<false>(c, c.matrices.at<T>(block.clip, frame - 1), before, y, columns, row.data());
       for (int64_t x = columns.begin; x < columns.end; ++x)
-        through_norm(row.data() + (x - columns.begin) * pitch, own.at(y, x), pitch, own.lengths[own.index(y, x)],
-                     c.eps);
+        through_norm(row.data() + (x - columns.begin) * pitch, own.at(y, x), pitch,
+                     own.lengths[own.index(y, x)], c.eps);
       T* out = c.gradient.at<T>(block.clip, frame, 0, y) + columns.begin * by_column;
       for (int64_t k = 0; k < c.channels; ++k)
-        for (int64_t x = 0; x < columns.size(); ++x) write(out + k * by_channel + x * by_column, row[x * pitch + k]);
+        for (int64_t x = 0; x < columns.size(); ++x)
+          write(out + k * by_channel + x * by_column, row[x * pitch + k]);
     }
   }
 }
@@ -269,9 +277,11 @@ template <class T> void backward(const Call& c, const Block& block) {
 }  // namespace
 
 FASTVP_EXPORT int window_forward(const Call* c) {
-  return guarded([&] { each_block(*c, [&](auto element, Block block) { forward<decltype(element)>(*c, block); }); });
+  return guarded(
+      [&] { each_block(*c, [&](auto element, Block block) { forward<decltype(element)>(*c, block); }); });
 }
 
 FASTVP_EXPORT int window_backward(const Call* c) {
-  return guarded([&] { each_block(*c, [&](auto element, Block block) { backward<decltype(element)>(*c, block); }); });
+  return guarded(
+      [&] { each_block(*c, [&](auto element, Block block) { backward<decltype(element)>(*c, block); }); });
 }

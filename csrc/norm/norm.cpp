@@ -64,9 +64,8 @@ template <class Body> FASTVP_INLINE void walk(const Call call, int64_t begin, in
     for (int64_t i = 0; i < call.upscale; ++i) {
       int64_t from = row * call.channels + i * span;
       int64_t to = ((line * call.upscale + i) * call.width + column) * span;
-      vectors(span, [&](int64_t c, int n) __attribute__((always_inline)) {
-        body(from + c, to + c, i * span + c, n);
-      });
+      vectors(span, [&](int64_t c, int n)
+                        __attribute__((always_inline)) { body(from + c, to + c, i * span + c, n); });
     }
     if (++column == call.width) column = 0, ++line;
   }
@@ -207,7 +206,8 @@ void backward(const Call& call) {
     using T = decltype(element);
     auto x = static_cast<const T*>(call.x), grad = static_cast<const T*>(call.other);
     auto out = static_cast<T*>(call.out);
-    const float *plain = call.feedback + sample * call.channels, *weighted = plain + call.samples * call.channels;
+    const float *plain = call.feedback + sample * call.channels,
+                *weighted = plain + call.samples * call.channels;
     const float share = 1.0 / call.rows;
     std::vector<float> scratch;
     const Layer layer(call, sample, scratch);

@@ -29,7 +29,8 @@ enum class Schedule { BLOCKS, ON_DEMAND };
 
 // Calls body(task) for each task, and throws in the caller what a task threw. `threads` should be all of
 // PyTorch's or 1, since libgomp ends the threads that a smaller team leaves out.
-template <Schedule SCHEDULE = Schedule::BLOCKS, class Body> void parallel_for(int64_t tasks, int threads, Body body) {
+template <Schedule SCHEDULE = Schedule::BLOCKS, class Body>
+void parallel_for(int64_t tasks, int threads, Body body) {
   std::exception_ptr failure;
   auto attempt = [&](int64_t task) {
     try {

@@ -31,7 +31,7 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdevic
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** args, void** extra) {
   printf("launch %u %u %u, %u threads, stream %lld: %lld %d %g\n", config->gridDimX, config->gridDimY,
-         config->gridDimZ, config->blockDimX, (long long)config->hStream, *(long long*)args[0], *(int*)args[1],
-         *(float*)args[2]);
+         config->gridDimZ, config->blockDimX, (long long)config->hStream, *(long long*)args[0],
+         *(int*)args[1], *(float*)args[2]);
   return fflush(stdout), CUDA_SUCCESS;
 }
