@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from fastvp.models.checkpoint.files import load
 from fastvp.models.checkpoint.published import rename
-from fastvp.ops.core.dispatch import OPS, backend, record, state
+from fastvp.ops.core.backends import machine
+from fastvp.ops.core.dispatch import OPS, backend, record
 from tests.machine import skip_if_lacking
 
 PARITY = Path(__file__).parents[1] / "parity"
@@ -23,7 +24,7 @@ pytestmark = [pytest.mark.parametrize("case", CASES), pytest.mark.parametrize(("
 @pytest.fixture
 def opened(case, name, where, no_tf32):
     """The model, the observed frames, the targets and the expected values, with the backend selected."""
-    if name == "triton" and not state.interpreting:
+    if name == "triton" and not machine.interpreting:
         pytest.skip("needs Triton's interpreter")
     if name == "triton" and case != "official-ablated" and not os.environ.get("FASTVP_SLOW_TESTS"):
         pytest.skip("takes minutes in the interpreter: set FASTVP_SLOW_TESTS=1")
@@ -33,7 +34,7 @@ def opened(case, name, where, no_tf32):
     with backend(name), record() as log:
         yield model, frames[:, : model.config.in_frames], frames[:, model.config.in_frames :], expected
     for op, implementation in log:
-        assert implementation == name or (name != "reference" and name not in OPS[op].predicates), op
+        assert implementation == name or (name != "reference" and name not in OPS[op].public_names), op
 
 
 def error(found, expected):
