@@ -39,6 +39,13 @@ class _Operand(ctypes.Structure):
     )
 
 
+class _Weights(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((axis, c_int64) for axis in ("output", "input", "tap", "row", "column")),
+    )
+
+
 class _Geometry(ctypes.Structure):
     _fields_ = tuple((name, c_int64) for name in (*Geometry._fields, "images", "dtype", "threads"))
 
@@ -73,6 +80,15 @@ def _operand(x: Operand) -> _Operand:
     return _Operand(
         _view(x.data), _view(x.layer_output), _pointer(x.norm), x.data.shape[1:-2].numel(), x.slope
     )
+
+
+def _weights(weight: Tensor, transposed: bool) -> _Weights:
+    """The float32 (C_out, C_in, taps, 3, 3) where it lies. Its transpose reads each filter from the end."""
+    output, input, *steps = weight.stride()
+    if not transposed:
+        return _Weights(weight.data_ptr(), output, input, *steps)
+    last = sum((size - 1) * step for size, step in zip(weight.shape[2:], steps, strict=True))
+    return _Weights(weight.data_ptr() + 4 * last, input, output, *(-step for step in steps))
 
 
 def _call(name: str, geometry: Geometry, target: Tensor, threads: int, *args: object) -> None:
@@ -125,11 +141,24 @@ class CpuPath(ConvPath):
         transposed: bool = False,
     ) -> Tensor | None:
         threads = torch.get_num_threads()
-        weight = (weight.transpose(0, 1).flip(2, 3, 4) if transposed else weight).float().contiguous()
+        weight = weight.float()
         bias = None if isinstance(epilogue, Gate) or epilogue.bias is None else epilogue.bias.float()
-        sums = out.new_zeros((threads, 2, len(weight)), dtype=torch.float64) if has_sums(epilogue) else None
+        sums = (
+            out.new_zeros((threads, 2, weight.shape[transposed]), dtype=torch.float64)
+            if has_sums(epilogue)
+            else None
+        )
         ending = _epilogue(epilogue, bias, sums)
-        _call("conv_forward", geometry, out, threads, _operand(x), weight, _operand(Operand(out)), ending)
+        _call(
+            "conv_forward",
+            geometry,
+            out,
+            threads,
+            _operand(x),
+            _weights(weight, transposed),
+            _operand(Operand(out)),
+            ending,
+        )
         return sums
 
     def weight_grad(

@@ -166,21 +166,40 @@ template <class T> auto input_stager(const Operand& x, const Geometry& g) {
   return stage;
 }
 
+// A layer's float32 weights, with the distance between neighbours along each axis. A distance may be negative.
+struct Weights {
+  const float* data;
+  int64_t output, input, tap, row, column;
+};
+
+// Fills filters[point][tap * inputs + input][column][channel] for one block of output channels.
+inline void transform_filters(const Weights& w, int64_t taps, int64_t inputs, int64_t first, int64_t outputs,
+                              float* filters) {
+  const int64_t point = taps * inputs * 3 * BLOCK, channels = std::min<int64_t>(BLOCK, outputs - first);
+  for (int64_t tap = 0; tap < taps; ++tap)
+    for (int64_t c = 0; c < inputs; ++c, filters += 3 * BLOCK) {
+      const float* at = w.data + first * w.output + c * w.input + tap * w.tap;
+      double rows[3][3 * BLOCK] = {};
+      for (int64_t o = 0; o < channels; ++o)
+        for (int i = 0; i < 9; ++i)
+          rows[i / 3][i % 3 * BLOCK + o] = at[o * w.output + i / 3 * w.row + i % 3 * w.column];
+      for (int p = 0; p < POINTS; ++p)
+        for (int i = 0; i < 3 * BLOCK; ++i)
+          filters[p * point + i] =
+              FILTER[p][0] * rows[0][i] + FILTER[p][1] * rows[1][i] + FILTER[p][2] * rows[2][i];
+    }
+}
+
 template <class T>
-void forward(const Geometry& g, const Operand& x, const float* weight, const Operand& out,
+void forward(const Geometry& g, const Operand& x, const Weights& weights, const Operand& out,
              const Epilogue& e) {
   const int64_t depth = g.taps * x.channels, blocks = ceil_div(out.channels, BLOCK);
-  std::vector<float> filters(blocks * POINTS * depth * 3 * BLOCK);  // [block][point][depth][column][channel]
-  for (int64_t o = 0; o < out.channels; ++o)
-    for (int64_t tap = 0; tap < g.taps; ++tap)
-      for (int64_t c = 0; c < x.channels; ++c) {
-        const float* w = weight + ((o * x.channels + c) * g.taps + tap) * 9;
-        for (int p = 0; p < POINTS; ++p)
-          for (int column = 0; column < 3; ++column)
-            filters[(((o / BLOCK * POINTS + p) * depth + tap * x.channels + c) * 3 + column) * BLOCK +
-                    o % BLOCK] =
-                FILTER[p][0] * w[column] + FILTER[p][1] * w[3 + column] + FILTER[p][2] * w[6 + column];
-      }
+  const int64_t per_block = POINTS * depth * 3 * BLOCK;
+  const Scratch filters(blocks * per_block + LANES);
+  parallel_for(blocks, blocks * per_block > 1 << 14 ? g.threads : 1, [&](int64_t block) {
+    transform_filters(weights, g.taps, x.channels, block * BLOCK, out.channels,
+                      filters.at(block * per_block));
+  });
 
   const Tiling tiling(g, tile_vectors(depth, FORWARD_VECTORS));
   const int64_t line = tiling.line, step = point_step(depth, line),
@@ -204,7 +223,7 @@ void forward(const Geometry& g, const Operand& x, const float* weight, const Ope
           for (int s = 0; s < tile.vectors; s += GROUP)
             for (int64_t block = start; block < stop; ++block)
               multiply(staged + p * step, line, tile.slots + s,
-                       &filters[(block * POINTS + p) * depth * 3 * BLOCK], depth,
+                       filters.at((block * POINTS + p) * depth * 3 * BLOCK), depth,
                        products + p * product_step + (block - start) * BLOCK * PRODUCT_LINE + s * LANES);
         for (int64_t c = start * BLOCK; c < std::min(stop * BLOCK, out.channels); ++c)
           finish(g, tile, products + (c - start * BLOCK) * PRODUCT_LINE, product_step, out, e, c, sums);
@@ -303,9 +322,9 @@ template <class Body> int run(const Geometry& g, Body body) {
   return guarded([&] { with_dtype(g.dtype, body); });
 }
 
-FASTVP_EXPORT int conv_forward(const Geometry* g, const Operand* x, const float* weight, const Operand* out,
-                               const Epilogue* e) {
-  return run(*g, [&](auto element) { forward<decltype(element)>(*g, *x, weight, *out, *e); });
+FASTVP_EXPORT int conv_forward(const Geometry* g, const Operand* x, const Weights* weights,
+                               const Operand* out, const Epilogue* e) {
+  return run(*g, [&](auto element) { forward<decltype(element)>(*g, *x, *weights, *out, *e); });
 }
 
 FASTVP_EXPORT int conv_weight_grad(const Geometry* g, const Operand* x, const Operand* grad, float* weight,

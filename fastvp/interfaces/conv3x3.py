@@ -298,7 +298,7 @@ class ConvPath(Protocol):
         A mirrored matrix is transposed and has its filters flipped, so that it convolves gradients.
         """
         shape = (len(flat), layout.channels, layout.channels, 3, 3)
-        matrix = empty_channels_last(shape, flat.new_empty(0, dtype=dtype))
+        matrix = self.empty(shape, flat.new_empty(0, dtype=dtype))
         for weight, rows, inputs in layout.split(flat):
             if mirrored:
                 matrix[:, :inputs, rows] = weight.transpose(1, 2).flip(3, 4)
