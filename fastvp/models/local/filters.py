@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastvp.ops.depthwise.dwconv2d import dwconv2d
+from fastvp.runtime.constants import constant
 
 
 class Blur(nn.Module):
@@ -14,20 +15,28 @@ class Blur(nn.Module):
         taps: The relative weights along each axis, an odd number of them.
     """
 
-    kernel: Tensor
-
     def __init__(self, *taps: int) -> None:
         super().__init__()
-        # Whole numbers, which a cast of the model to 16 bits leaves alone.
-        self.register_buffer("kernel", torch.tensor([[y * x for x in taps] for y in taps]), persistent=False)
-        self.total = sum(taps) ** 2
+        self.taps = taps
 
     def forward(self, x: Tensor) -> Tensor:
-        return dwconv2d(x, (self.kernel.to(x.dtype) / self.total).expand(x.shape[1], 1, -1, -1))
+        return dwconv2d(x, constant(_filters, self.taps, x.shape[1], like=x))
 
     def inside(self, x: Tensor) -> Tensor:
         """The mean over the neighbours that are inside the image."""
-        return self(x) / self(torch.ones_like(x[:1, :1]))
+        rows, columns = (constant(_share_inside, self.taps, size, like=x) for size in x.shape[2:])
+        return self(x) / (rows[:, None] * columns)
+
+
+def _filters(taps: tuple[int, ...], channels: int, like: Tensor) -> Tensor:
+    line = torch.cat([like.new_full((1,), tap / sum(taps)) for tap in taps])  # no copy from the host
+    return (line[:, None] * line).repeat(channels, 1, 1, 1)
+
+
+def _share_inside(taps: tuple[int, ...], size: int, like: Tensor) -> Tensor:
+    """For each pixel along an axis, the share of the taps' weight that falls inside the image."""
+    inside = F.pad(like.new_ones(size), (len(taps) // 2,) * 2)
+    return torch.stack([tap * inside.narrow(0, k, size) for k, tap in enumerate(taps)]).sum(0) / sum(taps)
 
 
 def pad_edges(x: Tensor, by: int) -> Tensor:

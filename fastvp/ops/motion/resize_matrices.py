@@ -9,12 +9,11 @@ from fastvp.ops.core.backends import Backends, TorchBackend
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.core.dispatch import Op
 from fastvp.ops.motion import reference
+from fastvp.runtime.constants import constant
 
 Size = tuple[int, int]
 
 _OP = Op("resize_matrices", Backends(TorchBackend(None), pytorch=None), least=2**10)  # it has no primitives
-# The interpolation matrices built so far. None is evicted: a captured CUDA graph may read any of them.
-_MATRICES: dict[tuple[int, int, bool, torch.device, torch.dtype], Tensor] = {}
 
 
 def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
@@ -95,12 +94,4 @@ def _build(old: int, new: int, cubic: bool, like: Tensor) -> Tensor:
 
 def interpolation_matrix(old: int, new: int, cubic: bool, like: Tensor) -> Tensor:
     """The (new, old) matrix of a cubic or linear resize, built on the device of `like` and in its dtype."""
-    if torch.compiler.is_compiling() or type(like) is not Tensor:
-        return _build(old, new, cubic, like)
-    key = old, new, cubic, like.device, like.dtype
-    if key not in _MATRICES:
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
-            return _build(old, new, cubic, like)  # it has no values until the graph is replayed
-        with torch.inference_mode(False):
-            _MATRICES[key] = _build(old, new, cubic, like)
-    return _MATRICES[key]
+    return constant(_build, old, new, cubic, like=like)

@@ -31,7 +31,7 @@ def test_any_pair_of_grids():
 
 
 def test_training_after_a_first_call_in_inference_mode(monkeypatch):
-    monkeypatch.setattr("fastvp.ops.motion.resize_matrices._MATRICES", {})
+    monkeypatch.setattr("fastvp.runtime.constants._CONSTANTS", {})
     logits = torch.randn(1, 1, 16, 16, requires_grad=True)
     with torch.inference_mode():
         resize_matrices(logits, (4, 4), (2, 2))
