@@ -63,7 +63,7 @@ def _show_verdicts(device: "torch.device") -> list[str]:
 
     verdicts, table = verdicts_of(device), tables.table_of(device)
     print(f"\nVerdicts, kept in {verdicts.path}")
-    for name, count in sorted(Counter(verdicts.passed.values()).items()):
+    for name, count in sorted(Counter(verdicts.proven().values()).items()):
         print(f"  {name}: {count} {'binary' if count == 1 else 'binaries'} passed")
     for failure in verdicts.failures:
         print(f"  FAILED in {failure.operator}, and replaced: {failure}")

@@ -116,12 +116,17 @@ def _compile(call: Call, path: Any, launches: Iterable[Launch]) -> tuple[Failure
 
 
 def check(call: Call, path: Any, plan: Plan) -> Failure | None:
-    """Why a candidate's plan can't be trusted, or None. Only binaries without a verdict are run."""
+    """Why a candidate's plan can't be trusted, or None.
+
+    It is run only if it has a binary that this operator has not proven. Forward and backward may share a binary
+    and take other branches in it.
+    """
     verdicts = verdicts_of(call.device)
     launches = {digest(binary): launch for binary, launch in plan.launches.items()}
 
     def unproven() -> dict[str, str]:
-        return {key: launch.name for key, launch in launches.items() if key not in verdicts.passed}
+        proven = verdicts.passed.get(call.operator, {})
+        return {key: launch.name for key, launch in launches.items() if key not in proven}
 
     if failure := verdicts.against(set(launches)):
         return failure
@@ -142,7 +147,7 @@ def check(call: Call, path: Any, plan: Plan) -> Failure | None:
         crash = Failure(call.operator, repr(path), suspects, "killed its process", fatal=True)
         failure = broken[0] if broken else _try(call, path, plan, crash)
         if failure is None:
-            verdicts.passed |= suspects
+            verdicts.passed.setdefault(call.operator, {}).update(suspects)
         else:
             verdicts.failures.append(failure)
     return failure

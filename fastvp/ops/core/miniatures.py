@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,16 +26,32 @@ _INTERPRETED_SIDE = 16
 
 
 class Draw:
-    """Makes seeded tensors that lie in memory as given ones do, with some axes cut short."""
+    """Makes seeded tensors that lie in memory as given ones do, with some axes cut short.
 
-    def __init__(self, device: torch.device, batch: float, side: float, exact: bool = False) -> None:
+    Args:
+        device: Of the tensors.
+        batch: About the most that a batch axis keeps.
+        side: The same for a spatial axis.
+        sizes: "ragged" cuts to odd sizes, which try the tiles' edges. "alike" keeps each size's remainder by 16,
+            which a kernel may be compiled for. "exact" also keeps the strides.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        batch: float,
+        side: float,
+        sizes: Literal["ragged", "alike", "exact"] = "alike",
+    ) -> None:
         self.generator = torch.Generator(device).manual_seed(0)
-        self.limits, self.exact = {"b": batch, "s": side, ".": math.inf}, exact
+        self.limits, self.sizes = {"b": batch, "s": side, ".": math.inf}, sizes
 
     def size(self, size: int, kind: str) -> int:
-        """What an axis of kind "b" (batch) or "s" (space) is cut to. Its remainder by 16 is kept if it can be."""
+        """What an axis of kind "b" (batch) or "s" (space) is cut to."""
         limit = self.limits[kind]
-        return size if size <= limit else int(limit + size % min(limit, 16))
+        if size <= limit:
+            return size
+        return int(limit + (1 if self.sizes == "ragged" else size % min(limit, 16)))
 
     def __call__(
         self,
@@ -59,7 +75,7 @@ class Draw:
             return None
         sizes = [self.size(n, kind) for n, kind in zip(like.shape, axes.ljust(like.dim(), "."), strict=False)]
         shape = [*shape, *sizes[len(shape) :]]
-        strides = like.stride() if self.exact else _strides(like, shape)
+        strides = like.stride() if self.sizes == "exact" else _strides(like, shape)
         values = aligned_like(like, span(shape, strides)).normal_(generator=self.generator)
         values = values.abs_().add_(0.5) if positive else values
         return values.mul_(16).round_().mul_(2 ** round(math.log2(scale)) / 16).as_strided(shape, strides)
@@ -89,7 +105,8 @@ def miniatures(operator: str, args: Sequence[Any]) -> Iterator[Sequence[Any]]:
     device, seen = tensors_in(args)[0].device, set()
     sides = _SIDES if device.type == "cuda" else (_INTERPRETED_SIDE, *_SIDES)
     limits = sorted(itertools.product(_BATCHES, sides), key=lambda pair: (pair[0] * pair[1] ** 2, pair[::-1]))
-    for draw in [*(Draw(device, *pair) for pair in limits), Draw(device, math.inf, math.inf, exact=True)]:
+    ladder = [Draw(device, *limits[0], "ragged"), *(Draw(device, *pair) for pair in limits)]
+    for draw in [*ladder, Draw(device, math.inf, math.inf, "exact")]:
         small = makers()[operator](draw, *args)
         if signature(small) not in seen:
             seen.add(signature(small))

@@ -78,7 +78,7 @@ def _read(path: Path) -> dict[str, Times]:
     try:
         rows = json.loads(path.read_bytes())
         return {kind: {name: float(time) for name, time in times.items()} for kind, times in rows.items()}
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError, AttributeError) as error:
         warnings.warn(

@@ -42,7 +42,7 @@ def compile_ahead(
     with diverted(collect):
         run()
     verdicts = verdicts_of(device)
-    known = verdicts.passed.keys() | {key for failure in verdicts.failures for key in failure.suspects}
+    known = verdicts.proven().keys() | {key for failure in verdicts.failures for key in failure.suspects}
     waiting = [launch for binary, launch in launches.items() if digest(binary) not in known]
     for done, _ in enumerate(first_use.compile_all(waiting, device), 1):  # first use reports the errors
         progress(done, len(waiting))

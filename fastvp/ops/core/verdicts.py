@@ -23,7 +23,7 @@ _PATIENCE = 120
 
 @dataclass(frozen=True)
 class Failure:
-    """A check that failed, and the kernels in it that had passed no other."""
+    """A check that failed, and the kernels in it that its operator had not proven before."""
 
     operator: str
     tiles: str
@@ -79,7 +79,7 @@ class Verdicts:
     """One environment's file. If it can't be written, this process keeps its verdicts to itself.
 
     Attributes:
-        passed: Each proven kernel's name, by the digest of its binary.
+        passed: For each operator, the name of each kernel that it has proven, by the digest of its binary.
         failures: The checks that failed.
         timings: What first use timed, in the format of a tuning table.
     """
@@ -87,7 +87,7 @@ class Verdicts:
     def __init__(self, device: torch.device) -> None:
         self.environment = environment(device)
         self.path = cache_folder() / "verdicts" / f"{toolchain.digest(self.environment)}.json"
-        self.passed: dict[str, str] = {}
+        self.passed: dict[str, dict[str, str]] = {}
         self.failures: list[Failure] = []
         self.timings: dict[str, dict[str, float]] = {}
         self._threads, self._shared = threading.RLock(), False
@@ -129,6 +129,10 @@ class Verdicts:
                 yield
             finally:
                 self.write()
+
+    def proven(self) -> dict[str, str]:
+        """Every kernel that has passed in some operator."""
+        return {key: name for kernels in self.passed.values() for key, name in kernels.items()}
 
     def against(self, binaries: set[str]) -> Failure | None:
         return next((failure for failure in self.failures if failure.rules_out(binaries)), None)

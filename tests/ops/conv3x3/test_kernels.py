@@ -9,6 +9,7 @@ from fastvp.interfaces.conv3x3 import Activation, Gate, Geometry, Moments, Opera
 from fastvp.ops.conv3x3.backends import CONV
 from fastvp.ops.conv3x3.norm_conv import conv_batch_norm
 from fastvp.ops.conv3x3.samples import DENSE_BLOCK, NORM_CONV
+from fastvp.ops.core import first_use, proof
 from fastvp.ops.core.registration import diverted
 from tests.contract.harness import Target, assert_accurate, check, expected, mapped, run
 
@@ -133,3 +134,44 @@ def test_small_bfloat16_weight_gradients_on_the_cpu(sample, settings, backend):
     results, (_, exact) = run(target, arguments), expected(target, arguments)
     for label in (label for label in exact if "weight" in label):
         assert (results[label] - exact[label]).norm() < 0.05 * exact[label].norm(), label
+
+
+@pytest.mark.parametrize(
+    "fault", [None, "one layer reads the wrong rows", "a weight gradient takes a stale tile"]
+)
+def test_first_use_catches_the_known_miscompilations_at_bfloat16s_tolerance(fault, card, monkeypatch):
+    """Each spoils a small part of an RRDB, whose two scales of 0.2 would hide it in the output."""
+    from fastvp.kernels.conv3x3.launchers import RowTiles
+
+    conv, weight_grad, failures = RowTiles.dense_conv, RowTiles.dense_weight_grad, []
+
+    def spoiled_conv(self, x, weight, out, epilogue):
+        if (
+            fault == "one layer reads the wrong rows"
+            and weight.shape[:2] == (8, 16)
+            and type(epilogue) is Activation
+        ):
+            weight = weight.clone()
+            weight[:, :, 0, 0] = weight[:, :, 0, 1]
+        conv(self, x, weight, out, epilogue)
+
+    def spoiled_weight_grad(self, features, grads, layout, parts):
+        if fault == "a weight gradient takes a stale tile":
+            grads = grads.clone()
+            grads[0, 0, :, 0] = grads[0, 0, :, 1]
+        weight_grad(self, features, grads, layout, parts)
+
+    def check_default(call):
+        failures.append(first_use.check(call, call.candidates[0], call.plan(call.candidates[0])))
+        return call.body(*call.args, call.pytorch)
+
+    monkeypatch.setattr(RowTiles, "dense_conv", spoiled_conv)
+    monkeypatch.setattr(RowTiles, "dense_weight_grad", spoiled_weight_grad)
+    monkeypatch.setitem(proof._TOLERANCES, torch.float16, proof._TOLERANCES[torch.bfloat16])
+    monkeypatch.setattr(proof, "RUNS", 1)
+    arguments = DENSE_BLOCK.arguments(batch=1, width=8, growth=8, depth=3, blocks=2, size=(4, 6))
+    with diverted(check_default):
+        run(Target(DENSE_BLOCK, "triton", DEVICE), mapped(arguments, lambda _, x: x.half()))
+    assert (
+        any("differs from PyTorch" in str(each) for each in failures) if fault else failures == [None, None]
+    )
