@@ -14,6 +14,7 @@ from fastvp.interfaces.composition import CompositionPath
 from fastvp.ops.composition import torch_path
 from fastvp.ops.composition.reference import EPS
 from fastvp.ops.core.backends import Backends, TorchBackend, TritonBackend
+from fastvp.ops.core.matmul import product_dtype
 from fastvp.ops.core.registration import operator
 
 
@@ -26,9 +27,11 @@ def _candidates(architecture: int) -> Sequence[CompositionPath]:
 CHAIN = Backends[CompositionPath](TritonBackend(_candidates), TorchBackend(torch_path), pytorch=torch_path)
 
 
-def step_dtype(dtype: torch.dtype, implementation: str) -> torch.dtype:
-    """The dtype that the steps work in. Only the kernels are faster in float16."""
-    return torch.float32 if dtype == torch.float16 and implementation == "torch" else dtype
+def step_dtype(sources: Tensor, implementation: str) -> torch.dtype:
+    """The dtype that the steps work in. Only the kernels scale the weights into float16's range."""
+    if implementation != "torch":
+        return sources.dtype
+    return torch.float32 if sources.dtype == torch.float16 else product_dtype(sources)
 
 
 def new_frames(like: Tensor, frames: int, dtype: torch.dtype | None = None) -> Tensor:

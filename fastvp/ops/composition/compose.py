@@ -51,6 +51,6 @@ def compose(sources: Tensor, past: Tensor, future: Tensor) -> Tensor:
     implementation = _OP.choose(sources, past, future)
     if implementation == "reference":
         return reference.compose(sources, past, future)
-    rows = sources.flatten(3).mT.to(chain.step_dtype(dtype, implementation))
+    rows = sources.flatten(3).mT.to(chain.step_dtype(sources, implementation))
     out = chain.compose(rows, past, future, implementation)[0]
     return out.to(dtype).mT.unflatten(3, (height, width))

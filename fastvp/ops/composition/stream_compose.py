@@ -53,7 +53,7 @@ class _Move:
 
 def _move_from_last_frame(sources: Tensor, features: Tensor, implementation: str) -> _Move:
     """Run the chain over the observed frames."""
-    dtype = chain.step_dtype(sources.dtype, implementation)
+    dtype = chain.step_dtype(sources, implementation)
     frames = sources.flatten(3).mT
     batch, count, patches, _ = frames.shape
     state, mass = frames[:, :1], frames.new_ones((batch, 1, patches), dtype=torch.float32)

@@ -6,10 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastvp.runtime.torch_private import onednn_linear
+from fastvp.runtime.torch_private import cpu_multiplies_bfloat16, onednn_linear
 
 # PyTorch gives float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN does not.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype to multiply x in. A CPU emulates 16-bit products that it lacks, at a tenth of float32's speed."""
+    native = not x.is_cpu or (x.dtype == torch.bfloat16 and cpu_multiplies_bfloat16())
+    return x.dtype if native else torch.promote_types(x.dtype, torch.float32)
 
 
 def _keeps_every_thread_busy(a: Tensor, b: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastvp.csrc.runtime.cpu import advise
 from fastvp.ops.core.checks import check_tensor, compute_dtype
 from fastvp.ops.core.dispatch import Op
+from fastvp.ops.core.matmul import product_dtype
 from fastvp.ops.core.registration import operator
 from fastvp.ops.motion import reference
 from fastvp.ops.motion.backends import ALL_PAIRS, WIDEST, MotionPath
@@ -18,9 +19,9 @@ from fastvp.ops.motion.window import window_matrices
 def too_small(x: Tensor, work: int, least: int) -> str | None:
     """Why a CPU call with less `work` than `least` is left to the reference, or None.
 
-    A float16 call never is: there the reference's softmax over a whole matrix underflows.
+    One in a dtype that the CPU emulates never is, as the fast paths multiply that in float32.
     """
-    if x.device.type == "cpu" and x.dtype != torch.float16 and work < least:
+    if x.is_cpu and x.dtype == product_dtype(x) and work < least:
         return "the reference is faster on so few patches"
     return None
 

@@ -8,12 +8,22 @@ from torch import Tensor
 from fastvp.ops.core.backends import Backends, TorchBackend
 from fastvp.ops.core.checks import check_tensor
 from fastvp.ops.core.dispatch import Op
+from fastvp.ops.core.matmul import product_dtype
 from fastvp.ops.motion import reference
 from fastvp.runtime.constants import constant
 
 Size = tuple[int, int]
 
-_OP = Op("resize_matrices", Backends(TorchBackend(None), pytorch=None), least=2**10)  # it has no primitives
+
+def _slower(implementation: str, logits: Tensor) -> str | None:
+    return (
+        "the reference makes fewer calls, on so few logits"
+        if logits.is_cpu and logits.numel() < 2**14
+        else None
+    )
+
+
+_OP = Op("resize_matrices", Backends(TorchBackend(None), pytorch=None), _slower)  # it has no primitives
 
 
 def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
@@ -41,7 +51,7 @@ def resize_matrices(logits: Tensor, grid: Size, size: Size) -> Tensor:
     if _OP.choose(logits) == "reference":
         return reference.resize_matrices(logits, grid, size)
     # The outer axes go first: products along them are the fastest, and shrink the input of the others.
-    x = logits.to(exact_dtype(logits.dtype, grid, size)).unflatten(2, grid)
+    x = logits.to(exact_dtype(product_dtype(logits), grid, size)).unflatten(2, grid)
     x = apply_along(x, 2, interpolation_matrix(grid[0], size[0], True, x))
     return resize_grid_rows(x, grid, size).flatten(2, 3).to(logits.dtype)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastvp.ops.core.matmul import products
+from fastvp.ops.core.matmul import product_dtype, products
 
 
 def _normalise(patches: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -17,20 +17,29 @@ def _normalise(patches: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def _unit(patches: Tensor, eps: float) -> Tensor:
-    return _normalise(patches, eps)[0].to(patches.dtype)
+    return _normalise(patches, eps)[0].to(product_dtype(patches))
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    if a.dtype == out.dtype:
+        torch.matmul(a, b, out=out)
+    else:
+        for index, piece in products(a, b, out):
+            out[index] = piece
 
 
 def similarities(earlier: Tensor, later: Tensor, out: Tensor, eps: float) -> None:
-    torch.matmul(_unit(earlier, eps), _unit(later, eps).mT, out=out)
+    _multiply(_unit(earlier, eps), _unit(later, eps).mT, out)
 
 
 def matrices(patches: Tensor, out: Tensor, eps: float) -> None:
     unit = _unit(patches, eps)  # once for the frames that are both earlier and later
-    torch.matmul(unit[:, :-1], unit[:, 1:].mT, out=out)
+    _multiply(unit[:, :-1], unit[:, 1:].mT, out)
 
 
 def gradient(grad: Tensor, patches: Tensor, out: Tensor, eps: float) -> None:
     unit, length = _normalise(patches, eps)
+    grad = grad.to(product_dtype(grad))
     rounded = unit.to(grad.dtype)
     grad_unit = torch.zeros_like(unit)
     earlier, later = slice(None, -1), slice(1, None)

@@ -4,8 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastvp import backend
 from fastvp.ops.motion import reference
 from fastvp.ops.motion.resize_matrices import cubic_taps, interpolation_matrix, resize_matrices
+
+
+@pytest.fixture(autouse=True)
+def on_the_fast_path():
+    """By default, dispatch leaves grids this small to the reference."""
+    with backend("torch"):
+        yield
 
 
 def test_matrices_are_those_of_interpolate():
