@@ -13,7 +13,7 @@ from fastvp.ops.core.registration import operator
 from fastvp.ops.norm import reference
 from fastvp.ops.norm.backends import NORM, check_channels, norm_op, split_residual
 
-BATCH_NORM_ACT = norm_op("batch_norm_act", narrowest=16)
+BATCH_NORM_ACT = norm_op("batch_norm_act", narrowest=2)
 
 
 def _rows(x: Tensor) -> Tensor:
