@@ -23,7 +23,7 @@ from fastvp.ops.core import dispatch
 from fastvp.patching.errors import UnsupportedError
 from fastvp.patching.outline import attributes
 from fastvp.patching.trace import Trace
-from fastvp.runtime.torch_private import FakeTensorMode, tree_flatten, tree_leaves, tree_map
+from fastvp.runtime.torch_private import FakeTensors, tree_flatten, tree_leaves, tree_map
 
 TOLERANCE = 1e-8
 #: A check saves and restores the random state, which all threads share.
@@ -227,7 +227,7 @@ def _path_of(replacement: Any, call: Call) -> Path:
     autocast = (
         torch.autocast(call.device.type, call.compute_dtype) if call.compute_dtype != call.dtype else None
     )
-    with _attempt("its own forward can't be traced"), FakeTensorMode(), autocast or nullcontext():
+    with _attempt("its own forward can't be traced"), FakeTensors(), autocast or nullcontext():
         twin = _stand_in(replacement.skeleton, {}, call.dtype, call.device)
         for module in twin.modules():
             module.training = call.training

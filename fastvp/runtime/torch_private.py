@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 # These are in PyTorch's own manual, and have no public names.
 __all__ = [
     "FakeTensor",
-    "FakeTensorMode",
     "TorchDispatchMode",
     "tree_flatten",
     "tree_leaves",
@@ -25,6 +24,16 @@ __all__ = [
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _HAS_TRANSFORM_FLAG = hasattr(torch._C, "_are_functorch_transforms_active")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+
+
+class FakeTensors(FakeTensorMode):
+    """Tensors without memory, on devices that exist.
+
+    With no GPU, PyTorch's own mode installs a stand-in for CUDA. In 2.11 that is freed with the thread that first
+    entered the mode, and the next use is a segmentation fault.
+    """
+
+    avoid_device_init = False
 
 
 def is_exporting() -> bool:

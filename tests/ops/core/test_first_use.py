@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -62,9 +63,9 @@ def test_a_faulty_kernel_gives_way_to_pytorch_with_one_warning(fault, card):
 
 
 def test_a_faulty_candidate_gives_way_to_the_next(card):
-    with planted("wrong", lambda tiles: tiles == DEFAULT), pytest.warns(KernelWarning) as said:
+    replaced = re.escape(f"{SECOND} runs in its place")
+    with planted("wrong", lambda tiles: tiles == DEFAULT), pytest.warns(KernelWarning, match=replaced):
         assert served(card) == "triton"
-    assert f"{SECOND} runs in its place" in str(said[0].message)
 
 
 def test_a_faulty_kernel_is_caught_under_torch_compile(card):
@@ -137,7 +138,7 @@ def test_processes_share_verdicts_and_do_not_retry_a_kernel_that_killed_one(card
     reports = [json.loads(process.communicate()[0]) for process in pair]
     for report in reports:
         assert not any("spoil" in name for name in report["started"])
-        assert "killed its process" in report["warnings"][0]
+        assert any("killed its process" in warning for warning in report["warnings"])
     assert sum(report["started"].count("passes._backward_kernel") for report in reports) == 4 + 2  # one check
 
 
