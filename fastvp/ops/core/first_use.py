@@ -226,7 +226,20 @@ def choose(call: Call, demanded: bool) -> Plan | None:
     for path in ranked(call, times):
         if not demanded and pytorch_wins(times, repr(path)):
             break
-        plan = call.plan(path)
+        try:
+            plan = call.plan(path)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            failures.append(
+                Failure(
+                    call.operator,
+                    repr(path),
+                    {"": f"the launcher of {call.operator}"},
+                    f"raises {_describe(error)}",
+                )
+            )
+            continue
         if failure := check(call, path, plan):
             failures.append(failure)
             continue

@@ -68,6 +68,12 @@ def test_a_faulty_candidate_gives_way_to_the_next(card):
         assert served(card) == "triton"
 
 
+def test_a_launcher_that_raises_gives_way_to_pytorch(card, monkeypatch):
+    monkeypatch.setattr(passes.Tiles, "forward", lambda *_: 1 / 0)
+    with pytest.warns(KernelWarning, match="launcher of batch_norm_act.*ZeroDivisionError"):
+        assert served(card) == "torch"
+
+
 def test_a_faulty_kernel_is_caught_under_torch_compile(card):
     torch.compiler.reset()
     with planted("wrong"), pytest.warns(KernelWarning):
