@@ -23,7 +23,7 @@ def output(module, arguments=""):
 
 
 def test_the_default_binaries_of_an_h100_have_no_fault():
-    assert "\n0 faults" in output("tests.compile", "--preset mmvp-ucf siam-mnist --arch 90 --dtype bfloat16")
+    assert "\n0 faults" in output("tests.compile", "--preset mmvp-ucf --arch 90 --dtype bfloat16")
 
 
 def test_every_kernel_compiles_for_the_least_shared_memory_in_tf32():

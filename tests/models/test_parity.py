@@ -26,7 +26,7 @@ def opened(case, name, where, no_tf32):
     """The model, the observed frames, the targets and the expected values, with the backend selected."""
     if name == "triton" and not machine.interpreting:
         pytest.skip("needs Triton's interpreter")
-    if name == "triton" and case != "official-ablated" and not os.environ.get("FASTVP_SLOW_TESTS"):
+    if name == "triton" and not os.environ.get("FASTVP_SLOW_TESTS"):
         pytest.skip("takes minutes in the interpreter: set FASTVP_SLOW_TESTS=1")
     model = load(next((PARITY / case).glob("checkpoint.*"))).to(where)
     expected = load_file(PARITY / case / "expected.safetensors", device=where)

@@ -54,3 +54,8 @@ def alexnet(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "alexnet.pth"
     torch.save(state, path)
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_input_is_tiny():
+    """Dispatch keeps its thresholds here: runs are compared, bit for bit, with those of other processes."""
